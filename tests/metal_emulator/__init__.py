@@ -1,5 +1,9 @@
-"""Runs the source of mx.fast.metal_kernel on a Linux CPU, with every access checked."""
+"""Runs the source of mx.fast.metal_kernel on a Linux CPU, with every access checked.
 
-from .emulator import CompileError, KernelFault, metal_kernel
+Import this before replacing mx.fast.metal_kernel. See docs/metal-emulator.md.
+"""
+
+from .errors import CompileError, KernelFault
+from .kernel import metal_kernel
 
 __all__ = ["CompileError", "KernelFault", "metal_kernel"]
