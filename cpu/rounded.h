@@ -1,0 +1,116 @@
+// Integer products: activations rounded to 8 bits in blocks of 32, times codes of up to 8 bits.
+//
+// Beyond what tiles.h asks for, the scheme provides
+//   kBits, kSpan                    bits a code; columns (16 or 32) that share a scale
+//   codes(tile, block)              where the block's codes are
+//   quad<Q>(codes)                  codes 4Q to 4Q + 3 of each row, a byte each
+//   factors(tile, span)             scale and offset, so that w = code * scale + offset
+#pragma once
+#include "product.h"
+
+struct Factors {
+  Floats scale, offset;
+};
+
+template <int Span>
+struct RoundedBlock {
+  int8_t bytes[32];
+  float step;
+  // Of the rounded values, so that the rounding error meets centred weights, not raw codes.
+  float sums[32 / Span];
+};
+
+template <int Span>
+INLINE void round_block(const float* values, RoundedBlock<Span>& block) {
+  Floats largest = {}, poison = {};
+  for (int at = 0; at < 32; at += kLanes) {
+    largest = larger(largest, magnitude(load<Floats>(values + at)));
+    poison += load<Floats>(values + at) * 0.0f;  // keeps a NaN or an infinity from being lost
+  }
+  const float top = max_of(largest);
+  const float inverse = top > 1e-30f ? 127.0f / top : 0.0f;
+  block.step = top / 127.0f + sum_of(poison);
+  for (int span = 0; span < 32 / Span; span++) {
+    Floats sum = {};
+    for (int at = span * Span; at < (span + 1) * Span; at += kLanes) {
+      const Ints rounded = nearest(load<Floats>(values + at) * inverse);
+      store_bytes(block.bytes + at, rounded);
+      sum += to_floats(rounded);
+    }
+    block.sums[span] = sum_of(sum) * block.step;
+  }
+}
+
+// `Tiles` tiles times `Inputs` rows of x, with all the sums in registers.
+template <int Tiles, int Inputs, int TaskRows, class Scheme>
+__attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int64_t* tiles,
+                                                int64_t blocks,
+                                                const RoundedBlock<Scheme::kSpan>* const* x,
+                                                float* results) {
+  using Dot = ByteDot<Scheme::kBits>;
+  constexpr int kSpans = 32 / Scheme::kSpan, kQuads = Scheme::kSpan / 4;
+  Floats totals[Inputs][Tiles] = {};
+  for (int64_t block = 0; block < blocks; block++) {
+    unrolled<Tiles>([&](auto t) LAMBDA { scheme.prefetch(tiles[t], block); });
+    unrolled<kSpans>([&](auto span) LAMBDA {
+      Ints dots[Inputs][Tiles] = {};
+      unrolled<kQuads>([&](auto step) LAMBDA {
+        constexpr int kQuad = decltype(span)::value * kQuads + step;
+        Words codes[Tiles];
+        unrolled<Tiles>([&](auto t) LAMBDA {
+          codes[t] = Scheme::template quad<kQuad>(scheme.codes(tiles[t], block));
+        });
+        unrolled<Inputs>([&](auto m) LAMBDA {
+          const auto bytes = load<int32_t>(x[m][block].bytes + 4 * kQuad);
+          unrolled<Tiles>(
+              [&](auto t) LAMBDA { dots[m][t] = Dot::step(dots[m][t], codes[t], bytes); });
+        });
+      });
+      unrolled<Tiles>([&](auto t) LAMBDA {
+        Factors factors = scheme.factors(tiles[t], block * kSpans + span);
+        if constexpr (Dot::kCentre != 0) factors.offset += factors.scale * float(Dot::kCentre);
+        unrolled<Inputs>([&](auto m) LAMBDA {
+          const Floats dot = to_floats(Dot::finish(dots[m][t])) * x[m][block].step;
+          totals[m][t] += dot * factors.scale;
+          totals[m][t] += factors.offset * x[m][block].sums[span];
+        });
+      });
+    });
+  }
+  unrolled<Inputs>([&](auto m) LAMBDA {
+    unrolled<Tiles>([&](auto t) LAMBDA { store(results + m * TaskRows + t * kLanes, totals[m][t]); });
+  });
+}
+
+template <class Scheme>
+void rounded_product(const Call& call, const Shape& shape, const Scheme& scheme) {
+  using Block = RoundedBlock<Scheme::kSpan>;
+  constexpr int kTaskRows = 64, kTiles = 2, kInputs = kRegisters == 32 ? 6 : 4;
+  const Tensor& x = call.inputs[0];
+  const int64_t blocks = shape.columns / 32, rows = x.size() / shape.columns;
+  const Buffer<Block> rounded(rows * blocks);
+  over_rows(call, rows, shape.columns, [&](int64_t first, int64_t last) {
+    const Buffer<float> spare(shape.columns);
+    for (int64_t row = first; row < last; row++) {
+      const float* values = float_view(x, row_offset(x, row), shape.columns, spare.get());
+      for (int64_t b = 0; b < blocks; b++) round_block(values + b * 32, rounded[row * blocks + b]);
+    }
+  });
+
+  run_tasks<kTaskRows>(call, shape, [&](const Task& task, float* results) {
+    const Block* inputs[kMostProducts];
+    for (int m = 0; m < task.count; m++) {
+      inputs[m] = &rounded[task.products[m] / shape.repeat * blocks];
+    }
+    for (int row = 0; row < task.rows; row += kTiles * kLanes) {
+      int64_t tiles[kTiles];  // where the rows end, the last tile stands in for a missing one
+      for (int t = 0; t < kTiles; t++) {
+        tiles[t] = (task.first_row + std::min(row + t * kLanes, task.rows - 1)) / kLanes;
+      }
+      in_runs<kInputs>(task.count, [&](int first, auto size) {
+        multiply_rounded<kTiles, size, kTaskRows>(scheme, tiles, blocks, inputs + first,
+                                                  results + first * kTaskRows + row);
+      });
+    }
+  });
+}

@@ -1,0 +1,34 @@
+// Shared by all kernels. A kernel's text is: its #defines, this file, one scheme's header, and one
+// skeleton. Only constructs that MLX's own kernels use appear, since no Apple compiler checks them
+// before a user's does.
+
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// A lane decodes this many consecutive weights of a row at a time.
+#define CHUNK 16
+// A SIMD-group computes this many outputs, so that each input is loaded once for all of them.
+#define OUTPUTS 4
+
+// The `dims` input.
+#define DIM_ROWS 0
+#define DIM_STORED_ROWS 1
+#define DIM_COLUMNS 2
+#define DIM_EXPERTS 3
+#define DIM_SCHEME 4
+
+// The `batch` input: how many products there are, and how many in turn share one row of x.
+#define BATCH_COUNT 0
+#define BATCH_REPEAT 1
+
+// A chunk's weight i is (chunk_code(chunk, i) * code_unit(i) - zero) * scale + bias.
+struct Factors {
+  float scale;
+  float zero;
+  float bias;
+};
+
+// The expert of one product. A linear layer is a stack of one, and its `indices` are never read.
+template <typename Indices>
+METAL_FUNC uint expert_of(Indices indices, uint product, const constant uint* dims) {
+  return GATHER ? min(uint(indices[product]), dims[DIM_EXPERTS] - 1u) : 0u;
+}

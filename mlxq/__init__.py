@@ -1,0 +1,34 @@
+"""Run quantized language models as they were published.
+
+The names in `__all__` are the whole public interface; the submodules may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlxq.errors import MlxqError, MlxqWarning
+
+__all__ = ["Chunk", "MlxqError", "MlxqWarning", "generate", "load", "stream_generate"]
+
+# Importing MLX and transformers takes seconds, which `mlxq --help` must not pay.
+_HOMES = {
+    "Chunk": "mlxq.runtime.generation",
+    "generate": "mlxq.runtime.generation",
+    "load": "mlxq.model.loading",
+    "stream_generate": "mlxq.runtime.generation",
+}
+
+if TYPE_CHECKING:
+    from mlxq.model.loading import load
+    from mlxq.runtime.generation import Chunk, generate, stream_generate
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("mlxq")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mlxq' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

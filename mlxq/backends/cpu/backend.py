@@ -1,0 +1,50 @@
+"""The CPU backend."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mlxq.arrays import HostArray, host_view
+from mlxq.backends.base import Backend, Product, Use
+from mlxq.backends.cpu.native import Native
+from mlxq.backends.cpu.operations import Operations
+from mlxq.backends.cpu.products import NativeProduct
+from mlxq.schemes.base import Weight
+
+_CACHE_LINE = 64
+
+
+class CpuBackend(Backend):
+    """With `may_round`, integer codes meet activations rounded to 8 bits in blocks of 32."""
+
+    name = "cpu"
+
+    def __init__(self, dtype: mx.Dtype, may_round: bool) -> None:
+        super().__init__(dtype)
+        self._may_round = may_round
+        self._native = Native()
+        self._operations = Operations(self._native)
+
+    def prepare(self, weight: Weight, use: Use) -> Product:
+        return NativeProduct(weight, self._native, self._may_round)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> tuple[mx.array, HostArray]:
+        """On a cache line and on huge pages, neither of which MLX's allocator gives."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        words = (nbytes + _CACHE_LINE) // 8
+        if nbytes % 8 or words >= 2**31 or (shape[-1] * np.dtype(dtype).itemsize) % 8:
+            return super().allocate(shape, dtype)
+        reserve = self._native.pool.address("reserve")
+        memory = self._native.call(reserve, (), 0, [(words,)], [mx.uint64], ())[0]
+        first = -host_view(memory).ctypes.data % _CACHE_LINE // 8
+        rows = memory[first : first + nbytes // 8].reshape(*shape[:-1], -1)
+        array = rows.view(getattr(mx, np.dtype(dtype).name))
+        mx.eval(array)
+        return array, host_view(array)
+
+    def substitutes(self) -> Mapping[str, Any]:
+        return self._operations.substitutes()

@@ -1,0 +1,66 @@
+"""Calling a kernel through ctypes, for when the bridge cannot be built. It evaluates the inputs."""
+
+import ctypes
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxq.arrays import HostArray, host_view
+
+_MAX_AXES = 8  # the structures of abi.h
+_FLOAT_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
+_BYTES, _OTHER = 3, 4
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("axes", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * _MAX_AXES),
+        ("strides", ctypes.c_int64 * _MAX_AXES),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("inputs", ctypes.POINTER(_Tensor)),
+        ("outputs", ctypes.POINTER(_Tensor)),
+        ("numbers", ctypes.POINTER(ctypes.c_double)),
+        ("parallel_for", ctypes.c_void_p),
+    )
+
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Call))
+
+
+def type_code(view: HostArray) -> int:
+    return _FLOAT_TYPES.get(view.dtype.name, _BYTES if view.itemsize == 1 else _OTHER)
+
+
+def _describe(views: Sequence[HostArray]) -> "ctypes.Array[_Tensor]":
+    tensors = (_Tensor * len(views))()
+    for tensor, view in zip(tensors, views, strict=True):
+        tensor.data, tensor.type, tensor.axes = view.ctypes.data, type_code(view), view.ndim
+        tensor.shape[: view.ndim] = view.shape
+        tensor.strides[: view.ndim] = [stride // view.itemsize for stride in view.strides]
+    return tensors
+
+
+def call(
+    pool: int,
+    kernel: int,
+    inputs: Sequence[mx.array],
+    strided: int,
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[mx.Dtype],
+    numbers: Sequence[float],
+) -> list[mx.array]:
+    """The bridge's `call`, after the address of the pool's `parallel_for`."""
+    inputs = [*inputs[:strided], *map(mx.contiguous, inputs[strided:])]
+    outputs = [mx.empty(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    mx.eval(inputs, outputs)
+    views = [[host_view(array) for array in arrays] for arrays in (inputs, outputs)]
+    values = (ctypes.c_double * len(numbers))(*numbers)
+    _Kernel(kernel)(_Call(_describe(views[0]), _describe(views[1]), values, pool))
+    return outputs

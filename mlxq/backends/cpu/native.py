@@ -1,0 +1,122 @@
+"""Loading the compiled kernels, and the way to call them."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import mlx.core as mx
+
+from mlxq.backends import device
+from mlxq.backends.cpu import build, eager
+from mlxq.errors import ArgumentError, BackendError, brief, warn
+
+
+class Caller(Protocol):
+    def __call__(
+        self,
+        kernel: int,
+        inputs: Sequence[mx.array],
+        strided: int,
+        shapes: Sequence[Sequence[int]],
+        dtypes: Sequence[mx.Dtype],
+        numbers: Sequence[float],
+        /,
+    ) -> list[mx.array]:
+        """The kernel follows the strides of the first `strided` inputs only."""
+
+
+class Library:
+    """One source file, compiled with some definitions."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.functions = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise BackendError(
+                f"{path} cannot be loaded: {brief(error)}. Delete it, and it is built again."
+            ) from error
+
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.functions[name], ctypes.c_void_p).value or 0
+
+
+class Native:
+    """The kernels for one instruction set."""
+
+    def __init__(self) -> None:
+        build.find_compiler()
+        self._flags = (*build.KERNEL_FLAGS, *build.target_flags())
+        self._libraries: dict[tuple[str, ...], Library] = {}
+        self.pool = _pool()
+        self.call = _caller()
+
+    def library(self, source: str, **defines: int | str) -> Library:
+        key = (source, *(f"-D{name}={value}" for name, value in defines.items()))
+        if key not in self._libraries:
+            self._libraries[key] = Library(build.compiled(source, (*self._flags, *key[1:])))
+        return self._libraries[key]
+
+
+def thread_count() -> int:
+    text = os.environ.get("MLXQ_THREADS")
+    if not text:
+        return device.usable_cores()
+    if not text.isdecimal() or not 1 <= int(text) <= 256:
+        raise ArgumentError(f"MLXQ_THREADS is {text!r}. Set it to a number from 1 to 256.")
+    return int(text)
+
+
+@functools.cache
+def _pool() -> Library:
+    pool = Library(build.compiled("pool", ("-O2",)))
+    pool.functions.start_pool(thread_count())
+    return pool
+
+
+@functools.cache
+def _caller() -> Caller:
+    if sys.platform == "linux":
+        try:
+            return _bridge()
+        except (BackendError, ImportError, TypeError) as error:
+            warn(
+                "The CPU kernels run outside MLX's graph, which is slower, because the bridge to "
+                f"it is unusable. It needs Python's headers (python3-dev). Cause: {brief(error)}."
+            )
+    return functools.partial(eager.call, _pool().address("parallel_for"))
+
+
+def _bridge() -> Caller:
+    import nanobind
+
+    mlx = Path(mx.__file__).parent
+    sources = Path(nanobind.source_dir())
+    includes = (
+        mlx / "include",
+        sysconfig.get_path("include"),
+        nanobind.include_dir(),
+        sources.parent / "ext" / "robin_map" / "include",
+    )
+    flags = [
+        *("-O1", "-DNDEBUG", "-DNB_DOMAIN=mlx", "-fno-strict-aliasing"),
+        str(sources / "nb_combined.cpp"),
+        *(f"-I{path}" for path in includes),
+        *(f"-L{mlx / 'lib'}", "-lmlx"),
+    ]
+    versions = f"{mx.__version__} {nanobind.__version__} {sys.version}"
+    path = build.compiled("bridge", flags, versions)
+    spec = importlib.util.spec_from_file_location("mlxq_bridge", path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.set_pool(_pool().address("parallel_for"))
+    call: Caller = module.call
+    # A TypeError here means that MLX was built with another nanobind ABI.
+    call(_pool().address("reserve"), [mx.zeros(1)], 0, [(1,)], [mx.uint64], ())
+    return call

@@ -1,0 +1,86 @@
+"""MLX's own products, which Apple tunes for each chip, for the layers that they compute exactly."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxq.backends.base import Product
+from mlxq.schemes.affine import Affine
+from mlxq.schemes.base import Weight
+
+
+class DenseProduct(Product):
+    def __init__(self, weight: Weight, dtype: mx.Dtype) -> None:
+        self._matrix = weight.arrays["codes"].astype(dtype)
+        mx.eval(self._matrix)
+        super().__init__(replace(weight, arrays={"codes": self._matrix}))
+
+    def multiply(self, x: mx.array) -> mx.array:
+        return (x @ self._matrix.T).astype(x.dtype)
+
+    def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        stack = self._matrix.reshape(self.weight.experts, self.weight.rows, -1).swapaxes(1, 2)
+        # On a CPU, where an emulator runs the rest of this backend, gather_mm is float32 only.
+        inputs = x if mx.default_device() == mx.gpu else x.astype(mx.float32)
+        y = mx.gather_mm(inputs, stack, rhs_indices=indices, sorted_indices=is_sorted)
+        return y.astype(x.dtype)
+
+    def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        return self._matrix[ids].astype(dtype)
+
+
+class QuantizedProduct(Product):
+    def __init__(self, weight: Weight, encoding: Affine) -> None:
+        super().__init__(weight)
+        self._group, self._bits = encoding.group, encoding.bits
+        self._arrays = [weight.arrays[name] for name in ("codes", "scales", "biases")]
+        self._stacks = [array.reshape(weight.experts, weight.rows, -1) for array in self._arrays]
+        mx.eval(self._stacks)
+
+    def multiply(self, x: mx.array) -> mx.array:
+        codes, scales, biases = self._arrays
+        y = mx.quantized_matmul(x, codes, scales, biases, group_size=self._group, bits=self._bits)
+        return y.astype(x.dtype)
+
+    def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        codes, scales, biases = self._stacks
+        y = mx.gather_qmm(
+            x,
+            codes,
+            scales,
+            biases,
+            rhs_indices=indices,
+            group_size=self._group,
+            bits=self._bits,
+            sorted_indices=is_sorted,
+        )
+        return y.astype(x.dtype)
+
+    def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        codes, scales, biases = (array[ids.reshape(-1)] for array in self._arrays)
+        rows = mx.dequantize(codes, scales, biases, group_size=self._group, bits=self._bits)
+        return rows.reshape(*ids.shape, -1).astype(dtype)
+
+
+def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
+    """MLX's product, if the codes are in its layout and `dtype` holds every scale and bias."""
+    encoding = weight.encoding
+    if not (
+        isinstance(encoding, Affine)
+        and encoding.group in (32, 64, 128)
+        and weight.columns % encoding.group == 0
+        and weight.stored_rows == weight.rows
+    ):
+        return None
+    arrays = weight.arrays
+    wide = {"scales": arrays["scales"].astype(mx.float32)}
+    if "biases" in arrays:
+        wide["biases"] = arrays["biases"].astype(mx.float32)
+    else:
+        wide["biases"] = -wide["scales"] * arrays.get("zeros", encoding.zero)
+    narrow = {name: array.astype(dtype) for name, array in wide.items()}
+    if not all(mx.array_equal(narrow[name], wide[name]).item() for name in wide):
+        return None
+    encoding = replace(encoding, zero=0)
+    converted = replace(weight, encoding=encoding, arrays={"codes": arrays["codes"], **narrow})
+    return QuantizedProduct(converted, encoding)

@@ -1,0 +1,135 @@
+"""Products for the schemes that decode a row in independent chunks, on the shared skeletons."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxq.arrays import round_up
+from mlxq.backends.base import Product
+from mlxq.backends.metal import kernels
+from mlxq.backends.metal.kernels import METAL_TYPES, Defines, Kernel, KernelText, constants
+from mlxq.schemes.affine import Affine
+from mlxq.schemes.base import Weight
+
+CHUNK = 16  # as in common.h
+OUTPUTS = 4
+# Above this many rows, decoding to a dense stripe for MLX's matmul beats decoding in the product.
+MOST_FUSED_ROWS = 32
+_STRIPE_WEIGHTS = 1 << 25
+_OPEN_WEIGHT = "const Weight weight = {codes, scales, offsets, dims};\n"
+_WEIGHT_INPUTS = ("codes", "scales", "offsets", "dims")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A scheme's header, the values that it is compiled with, and its inputs."""
+
+    header: str
+    defines: Defines
+    buffers: tuple[mx.array, mx.array, mx.array]
+    number: int = 0
+
+
+def affine_decoder(weight: Weight) -> Decoder:
+    encoding, arrays = weight.encoding, weight.arrays
+    assert isinstance(encoding, Affine)
+    scales = arrays["scales"]
+    offsets = arrays.get("zeros", arrays.get("biases", scales))
+    defines = (
+        ("BITS", encoding.bits),
+        ("GROUP", 0 if scales.shape[1] == 1 else encoding.group),
+        ("HAS_ZEROS", int("zeros" in arrays)),
+        ("HAS_BIASES", int("biases" in arrays)),
+        ("SCALE_TYPE", METAL_TYPES[scales.dtype]),
+        ("OFFSET_TYPE", METAL_TYPES[offsets.dtype]),
+    )
+    return Decoder("affine.h", defines, (arrays["codes"], scales, offsets), encoding.zero)
+
+
+def products_per_pass(count: int, experts: int, is_sorted: bool) -> int:
+    """How many products share one decode. Gathered ones must come in long runs of one expert."""
+    if experts > 1:
+        return 8 if is_sorted and count >= 4 * experts else 1
+    return 1 if count == 1 else 4 if count <= 4 else 8
+
+
+class MetalProduct(Product):
+    """A product on our own kernels, which are checked before a model relies on them."""
+
+    # Equal for products that run the same compiled kernels.
+    variant: str
+
+
+class ChunkedProduct(MetalProduct):
+    def __init__(self, weight: Weight, decoder: Decoder) -> None:
+        super().__init__(weight)
+        self.variant = repr((decoder.header, decoder.defines, weight.experts > 1))
+        self._decoder = decoder
+        self._simd_groups = weight.stored_rows // OUTPUTS
+        dims = (weight.rows, weight.stored_rows, weight.columns, weight.experts, decoder.number)
+        self._inputs = [*map(kernels.in_device_space, decoder.buffers), constants(*dims)]
+        # Made now, because a model loaded under one `metal_kernel` must keep using it.
+        self._products = {size: self._product_kernel(size) for size in (1, 4, 8)}
+        self._decode = self._kernel(
+            "decode_rows", (), ("indices",), "(weight, indices, y, thread_position_in_grid);"
+        )
+
+    def multiply(self, x: mx.array) -> mx.array:
+        weight = self.weight
+        count = x.size // weight.columns
+        if count <= MOST_FUSED_ROWS:
+            return self._run(x, constants(0), count, (*x.shape[:-1], weight.rows), True)
+        step = max(_STRIPE_WEIGHTS // weight.columns, 1)
+        stripes = [
+            mx.arange(start, min(start + step, weight.rows), dtype=mx.uint32)
+            for start in range(0, weight.rows, step)
+        ]
+        return mx.concatenate([x @ self.look_up(rows, x.dtype).T for rows in stripes], axis=-1)
+
+    def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        return self._run(x, indices, indices.size, (*indices.shape, 1, self.weight.rows), is_sorted)
+
+    def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        columns = self.weight.columns
+        return self._decode(
+            inputs=[*self._inputs, ids if ids.ndim else ids[None]],
+            template=[("T", dtype)],
+            output_shapes=[(*ids.shape, columns)],
+            output_dtypes=[dtype],
+            grid=(round_up(columns // CHUNK, 32), ids.size, 1),
+            threadgroup=(32, 1, 1),
+        )[0]
+
+    def _run(
+        self, x: mx.array, indices: mx.array, count: int, shape: tuple[int, ...], is_sorted: bool
+    ) -> mx.array:
+        size = products_per_pass(count, self.weight.experts, is_sorted)
+        batch = constants(count, count * self.weight.columns // x.size)
+        return self._products[size](
+            inputs=[*self._inputs, x, indices, batch],
+            template=[("T", x.dtype)],
+            output_shapes=[shape],
+            output_dtypes=[x.dtype],
+            grid=(32, self._simd_groups, -(-count // size)),
+            threadgroup=(32, 2, 1),
+        )[0]
+
+    def _product_kernel(self, size: int) -> Kernel:
+        return self._kernel(
+            "one_row" if size == 1 else "few_rows",
+            (("INPUTS", f"{size}u"),),
+            ("x", "indices", "batch"),
+            "(weight, x, indices, batch, y, thread_position_in_grid);",
+        )
+
+    def _kernel(
+        self, skeleton: str, defines: Defines, inputs: tuple[str, ...], arguments: str
+    ) -> Kernel:
+        text = KernelText(
+            name=skeleton,
+            files=(self._decoder.header, f"{skeleton}.metal"),
+            defines=(*self._decoder.defines, ("GATHER", int(self.weight.experts > 1)), *defines),
+            inputs=_WEIGHT_INPUTS + inputs,
+            body=f"{_OPEN_WEIGHT}{skeleton}<T>{arguments}",
+        )
+        return kernels.build(text)

@@ -1,0 +1,27 @@
+"""From the `backend` and `dtype` that a user named to a backend that works."""
+
+import mlx.core as mx
+
+from mlxq.backends import device
+from mlxq.backends.base import Backend
+from mlxq.backends.cpu.backend import CpuBackend
+from mlxq.backends.metal.backend import MetalBackend
+from mlxq.backends.reference import ReferenceBackend
+from mlxq.errors import BackendError, warn
+
+BACKENDS = ("auto", "metal", "cpu", "reference")
+
+
+def select_backend(name: str, dtype: mx.Dtype | None, checkpoint_dtype: mx.Dtype) -> Backend:
+    """A backend that is named never falls back; "auto" takes the fastest that works."""
+    if name == "metal" or (name == "auto" and device.has_metal()):
+        return MetalBackend(dtype or checkpoint_dtype, automatic=name == "auto")
+    if name != "reference":
+        try:
+            # MLX's 16-bit operations are slower than its float32 ones on a CPU.
+            return CpuBackend(dtype or mx.float32, may_round=dtype is None)
+        except BackendError as error:
+            if name == "cpu":
+                raise
+            warn(f"Running on the reference backend, which is very slow. {error}")
+    return ReferenceBackend(dtype or (checkpoint_dtype if device.has_metal() else mx.float32))

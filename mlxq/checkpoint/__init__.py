@@ -1,0 +1,1 @@
+"""Containers: from files to named raw tensors, a config and a tokenizer."""

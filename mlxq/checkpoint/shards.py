@@ -1,0 +1,99 @@
+"""Which files of a folder hold the weights, and which tensor comes from which."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from mlxq.checkpoint.jsonfile import read_json
+from mlxq.checkpoint.safetensors import read_header
+from mlxq.checkpoint.tensors import Tensor
+from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError, some, warn
+
+SUFFIX = ".safetensors"
+_FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".npz", ".h5", ".msgpack")
+
+
+def index_name(names: Collection[str]) -> str | None:
+    """The index among a folder's file names."""
+    indexes = sorted(name for name in _visible(names) if name.endswith(f"{SUFFIX}.index.json"))
+    return next((name for name in indexes if name.startswith("model.")), next(iter(indexes), None))
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Tensor name -> file name. Deliverance spells the key `weightFileMap`."""
+    index = read_json(path)
+    files = index.get("weight_map", index.get("weightFileMap"))
+    if not (files and isinstance(files, dict) and all(isinstance(v, str) for v in files.values())):
+        raise CheckpointError(f"{path} has no map from tensors to files. {FETCH_AGAIN}")
+    for name in set(files.values()):
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or not name.isprintable():
+            raise CheckpointError(
+                f"{path} names {name!r}, which is outside the model's folder. "
+                "Fetch the model from a source that you trust."
+            )
+    return files
+
+
+def loose_weight_files(names: Collection[str]) -> list[str]:
+    """The weight files to use when no index chooses."""
+    files = sorted(name for name in _visible(names) if name.endswith(SUFFIX))
+    # Mistral publishes a second copy of the weights, under its own tensor names.
+    return [name for name in files if not name.startswith("consolidated")] or files
+
+
+def no_weights_error(place: object, names: Collection[str]) -> Exception:
+    if foreign := [name for name in _visible(names) if name.endswith(_FOREIGN_SUFFIXES)]:
+        return UnsupportedError(
+            f"{place} has no {SUFFIX} file, and mlxq does not read {some(foreign)}. "
+            "Use a safetensors copy of the model."
+        )
+    return CheckpointError(f"{place} has no weight files (*{SUFFIX}). {FETCH_AGAIN}")
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    names = [path.name for path in folder.iterdir()]
+    loose = loose_weight_files(names)
+    if index := index_name(names):
+        owners = read_index(folder / index)
+        listed = set(owners.values())
+        missing = {name for name in listed if not (folder / name).is_file()}
+        if not missing:
+            return _indexed_tensors(folder / index, owners)
+        if missing != listed or not loose:
+            raise CheckpointError(
+                f"{folder / index} lists {some(missing)}, which is not in this folder. "
+                "The download may be incomplete: fetch that file and try again."
+            )
+        warn(f"{folder / index} lists only files that are gone; using {some(loose)} instead.")
+    if not loose:
+        raise no_weights_error(folder, names)
+    return _tensors_of([folder / name for name in loose], {})
+
+
+def _visible(names: Collection[str]) -> list[str]:
+    return [name for name in names if "/" not in name and not name.startswith(".")]
+
+
+def _indexed_tensors(index: Path, owners: dict[str, str]) -> dict[str, Tensor]:
+    paths = {name: index.parent / name for name in sorted(set(owners.values()))}
+    tensors = _tensors_of(list(paths.values()), {key: paths[file] for key, file in owners.items()})
+    if absent := owners.keys() - tensors.keys():
+        raise CheckpointError(
+            f"{index} lists tensor {some(absent)}, which {owners[min(absent)]} does not hold. "
+            f"{FETCH_AGAIN}"
+        )
+    return tensors
+
+
+def _tensors_of(paths: list[Path], owners: dict[str, Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        for name, tensor in read_header(path).tensors.items():
+            if name in tensors and name not in owners:
+                raise CheckpointError(
+                    f"{path} and {tensors[name].path.name} both hold tensor {name}, and no index "
+                    "chooses between them. Move the file that does not belong out of the folder."
+                )
+            if name not in tensors or owners[name] == path:
+                tensors[name] = tensor
+    return tensors

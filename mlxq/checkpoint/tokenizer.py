@@ -1,0 +1,54 @@
+"""A folder's tokenizer, and every token that ends a turn."""
+
+from pathlib import Path
+from typing import Any
+
+from mlxq import upstream
+from mlxq.checkpoint.folder import text_config
+from mlxq.checkpoint.jsonfile import read_optional_json
+from mlxq.errors import FETCH_AGAIN, CheckpointError, brief
+
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
+_JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json")
+# Templates close a turn with these, and configs often forget to list them.
+_END_OF_TURN = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<end_of_turn>",
+    "<|end_of_text|>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<|end|>",
+)
+
+
+def load_tokenizer(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:
+    # Given no vocabulary, transformers makes up an empty one.
+    if not any(path.is_file() for pattern in _VOCABULARIES for path in folder.glob(pattern)):
+        raise CheckpointError(
+            f"{folder} has no tokenizer that mlxq reads (tokenizer.json, tokenizer.model or "
+            "vocab.json). Copy the tokenizer's files from the original model into it."
+        )
+    try:
+        tokenizer = upstream.load_tokenizer(folder, config)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        for name in _JSON_FILES:
+            read_optional_json(folder / name)  # names the file and line, if that is the cause
+        raise CheckpointError(
+            f"{folder} has a tokenizer that cannot be loaded: {brief(error)}. {FETCH_AGAIN}"
+        ) from error
+    generation_config = read_optional_json(folder / "generation_config.json")
+    for source in (config, text_config(config), generation_config):
+        ids = source.get("eos_token_id")
+        listed = ids if isinstance(ids, list) else [ids]
+        tokenizer.eos_token_ids.update(token for token in listed if type(token) is int)
+    tokenizer.eos_token_ids.update(_template_end_tokens(tokenizer))
+    return tokenizer
+
+
+def _template_end_tokens(tokenizer: upstream.TokenizerWrapper) -> list[int]:
+    template = str(tokenizer.chat_template or "")
+    if "<|channel|>" in template:  # there <|end|> closes one message of several in a turn
+        return []
+    added = tokenizer.get_added_vocab()
+    return [added[token] for token in _END_OF_TURN if token in template and token in added]

@@ -1,0 +1,17 @@
+"""The `mlxq` command. Commands import MLX only once they run, so that --help is instant."""
+
+import click
+
+from mlxq.cli.generate import generate
+from mlxq.cli.quantize import quantize
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="mlxq")
+@click.option("--debug", is_flag=True, help="Show a traceback when something fails.")
+def main(debug: bool) -> None:
+    """Run quantized language models as they were published."""
+
+
+main.add_command(generate)
+main.add_command(quantize)

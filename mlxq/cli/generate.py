@@ -1,0 +1,101 @@
+"""`mlxq generate`"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import mlxq
+from mlxq.cli.command import Command
+from mlxq.cli.options import backend_options, generation_options, model_options
+from mlxq.cli.prompt import read_prompt
+from mlxq.cli.terminal import write_note, write_result
+from mlxq.errors import ArgumentError, warn
+
+if TYPE_CHECKING:
+    from mlxq.model.info import ModelInfo
+
+
+@click.command(cls=Command)
+@model_options
+@click.option(
+    "--prompt", "-p", help="The prompt. With '-', or no prompt flag, it is read from stdin."
+)
+@click.option("--prompt-file", type=click.Path(path_type=Path), help="Read the prompt from a file.")
+@click.option("--system-prompt", help="A system message for the chat template.")
+@click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as plain text.")
+@generation_options
+@backend_options
+@click.option("--json", "as_json", is_flag=True, help="Print the reply and its figures as JSON.")
+def generate(
+    model: str,
+    revision: str | None,
+    prompt: str | None,
+    prompt_file: Path | None,
+    system_prompt: str | None,
+    ignore_chat_template: bool,
+    dtype: Any,
+    backend: Any,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write one reply to stdout, and its rates to stderr."""
+    if system_prompt is not None and ignore_chat_template:
+        raise click.UsageError("--system-prompt needs the chat template.")
+    text = read_prompt(prompt, prompt_file)
+    if not text:
+        raise ArgumentError("The prompt is empty. Give some text.")
+    options = {name: value for name, value in options.items() if value is not None}
+
+    from mlxq.model.info import info_of
+    from mlxq.runtime.options import Options
+
+    try:
+        Options(**options)  # before the wait for a model
+    except ArgumentError as error:
+        raise click.UsageError(str(error)) from error
+    with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
+        loaded, tokenizer = mlxq.load(model, dtype, backend, revision=revision)
+
+    request: Any = text
+    if tokenizer.has_chat_template and not ignore_chat_template:
+        system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+        request = [*system, {"role": "user", "content": text}]
+    elif system_prompt is not None:
+        warn(f"{model} has no chat template, so the system prompt is put before the prompt.")
+        request = f"{system_prompt}\n\n{text}"
+
+    chunks = []
+    with contextlib.closing(mlxq.stream_generate(loaded, tokenizer, request, **options)) as stream:
+        for chunk in stream:
+            chunks.append(chunk)
+            if not as_json:
+                write_result(chunk.text)
+    write_result(json.dumps(_record(chunks, info_of(loaded))) + "\n" if as_json else "\n")
+    if chunks and not as_json:
+        write_note(_figures(chunks[-1]))
+
+
+def _record(chunks: "list[mlxq.Chunk]", info: "ModelInfo") -> dict[str, Any]:
+    figures = ("prompt_tokens", "prompt_tps", "generation_tokens", "generation_tps", "peak_memory")
+    return {
+        "text": "".join(chunk.text for chunk in chunks),
+        "tokens": [chunk.token for chunk in chunks],
+        "finish_reason": chunks[-1].finish_reason if chunks else "length",
+        **{name: getattr(chunks[-1], name) if chunks else 0 for name in figures},
+        "format": info.format,
+        "backend": info.backend,
+        "dtype": info.dtype,
+    }
+
+
+def _figures(last: "mlxq.Chunk") -> str:
+    cut_short = " (cut short: see --max-tokens)" if last.finish_reason == "length" else ""
+    return (
+        f"Prompt: {last.prompt_tokens} tokens, {last.prompt_tps:.1f} tokens/s\n"
+        f"Generation: {last.generation_tokens} tokens, {last.generation_tps:.1f} tokens/s"
+        f"{cut_short}\nPeak memory: {last.peak_memory:.2f} GB"
+    )

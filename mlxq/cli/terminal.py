@@ -1,0 +1,24 @@
+"""Text for a terminal. Nothing from a model or its files may act as an escape sequence."""
+
+import re
+import sys
+
+# Control characters but tab and newline, and the overrides that reorder text on screen.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
+
+
+def write_result(text: str) -> None:
+    """To stdout, at once. A pipe or a file gets the text exactly, as UTF-8."""
+    if sys.stdout.isatty():
+        sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace"))
+    else:
+        sys.stdout.buffer.write(text.encode("utf-8", "replace"))
+    sys.stdout.buffer.flush()
+
+
+def write_note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

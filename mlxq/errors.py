@@ -1,0 +1,61 @@
+"""Failures that a user can cause. Each message names the file, the cause and the remedy."""
+
+import warnings
+from collections.abc import Iterable
+
+FETCH_AGAIN = "The download may be incomplete or damaged: fetch the model again."
+
+
+class MlxqError(Exception):
+    """Base class of every failure that mlxq reports."""
+
+
+class CheckpointError(MlxqError):
+    """A model's files are missing, damaged or inconsistent."""
+
+
+class UnsupportedError(MlxqError):
+    """A model is sound, but its format or architecture is not one that mlxq runs."""
+
+
+class ArgumentError(MlxqError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class BackendError(MlxqError):
+    """A backend cannot run on this machine, or gives wrong results on it."""
+
+
+class InsufficientMemoryError(MlxqError):
+    """A model does not fit on this machine."""
+
+
+class GenerationError(MlxqError):
+    """Generation cannot go on."""
+
+
+class OutputError(MlxqError):
+    """A result cannot be written."""
+
+
+class MlxqWarning(UserWarning):
+    """mlxq went on, but more slowly or by a guess that the user should know of."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MlxqWarning, stacklevel=2)
+
+
+def some(names: Iterable[str], shown: int = 3) -> str:
+    """A few of `names` for a message: "a, b, c and 12 more"."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - shown} more" if len(ordered) > shown else ""
+    return ", ".join(ordered[:shown]) + rest
+
+
+def brief(error: BaseException) -> str:
+    """Another library's exception on one line, to quote as a cause."""
+    text = " ".join(str(error).split())
+    if isinstance(error, KeyError):
+        text = f"{text} is missing"
+    return (text or type(error).__name__)[:300].rstrip(".")

@@ -1,0 +1,1 @@
+"""One module per producer: which tensors make which packed weight."""

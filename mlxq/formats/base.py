@@ -1,0 +1,73 @@
+"""What a format hands on: packed weights that can be read in stripes, and the other tensors."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tensors import FLOATS, Tensor
+from mlxq.schemes.base import Matrix
+from mlxq.schemes.dense import Dense
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A weight `[rows, columns]`, or a stack of them, that is still in its file."""
+
+    tensor: Tensor  # the main one, for messages
+    shape: tuple[int, ...]
+    nbytes: int  # once loaded
+    # Rows start:stop, counted through the whole stack. An empty range gives just the layout.
+    read: Callable[[int, int], Matrix]
+    packed: bool = True
+    # The rows are outputs even where the float model stores the transpose (GPT-2).
+    rows_are_outputs: bool = False
+    # Both axes may exceed the layer's, up to a multiple of this.
+    padded_to: int = 1
+    # For bytes that fit several widths: this weight at the width that the model asks for.
+    with_columns: Callable[[int], "Source | None"] | None = None
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+@dataclass
+class Contents:
+    """Every tensor of a checkpoint, under the name that it has in the float model."""
+
+    config: dict[str, Any]
+    packed: dict[str, Source] = field(default_factory=dict)
+    plain: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    title: str
+    recognises: Callable[[Checkpoint], bool]
+    read: Callable[[Checkpoint], Contents]
+
+
+def dense_source(tensor: Tensor) -> Source:
+    def read(start: int, stop: int) -> Matrix:
+        rows = tensor.read_rows(start, stop)
+        codes = rows.astype(np.float32) if tensor.dtype == "F64" else rows
+        return Matrix(Dense(), tensor.shape[-1], {"codes": codes})
+
+    return Source(tensor, tensor.shape, tensor.nbytes, read, packed=False)
+
+
+def take_companion(tensors: dict[str, Tensor], name: str, owner: Tensor, role: str) -> Tensor:
+    """Remove and return the tensor that `owner` cannot be decoded without."""
+    if name not in tensors:
+        raise owner.damaged(f"has no {role}: {name} is missing")
+    return tensors.pop(name)
+
+
+def require_floats(tensor: Tensor, shape: tuple[int, ...], owner: Tensor) -> None:
+    if tensor.dtype not in FLOATS[:3] or tensor.shape != shape:
+        raise tensor.damaged(f"should be floats of shape {list(shape)} to go with {owner}")

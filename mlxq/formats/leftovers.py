@@ -1,0 +1,38 @@
+"""Tensors that no architecture uses. They go before a format validates anything."""
+
+import re
+
+from mlxq.checkpoint.folder import Checkpoint, text_config
+from mlxq.checkpoint.tensors import Tensor
+
+# Tables and masks that the model computes for itself.
+_BUFFER = re.compile(
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$"
+)
+_MTP_MODULE = re.compile(r"(^|\.)mtp(_layers)?\.")
+_MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
+_LAYER = re.compile(r"(?:^|\.)model\.layers\.(\d{1,6})\.")
+
+
+def without_leftovers(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """All tensors but recomputed buffers and multi-token prediction (MTP) layers."""
+    mtp_layers = _mtp_layers(checkpoint)
+    return {
+        name: tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not (_BUFFER.search(name) or _MTP_MODULE.search(name) or _layer(name) in mtp_layers)
+    }
+
+
+def _layer(name: str) -> int:
+    match = _LAYER.search(name)
+    return int(match[1]) if match else -1
+
+
+def _mtp_layers(checkpoint: Checkpoint) -> set[int]:
+    """Layers past the last one that show MTP's parts. Any other extra layer is an error later."""
+    count = text_config(checkpoint.config).get("num_hidden_layers")
+    if not isinstance(count, int):
+        return set()
+    marked = {_layer(name) for name in checkpoint.tensors if _MTP_PART.search(name)}
+    return {layer for layer in marked if layer >= max(count, 0)}

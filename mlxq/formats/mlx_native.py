@@ -1,0 +1,84 @@
+"""MLX's own affine checkpoints: `M.weight` (uint32 words), `M.scales` and `M.biases`.
+
+    w = code * scale + bias
+
+The shapes give only bits * group. The config suggests how that divides, and the width that the
+model asks for settles it.
+"""
+
+from typing import Any
+
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tensors import Tensor
+from mlxq.errors import UnsupportedError
+from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
+from mlxq.schemes.affine import BIT_WIDTHS, Affine, affine_matrix
+from mlxq.schemes.base import Matrix
+
+_GROUPS = (32, 64, 128)
+
+
+def _is_codes(tensor: Tensor) -> bool:
+    return tensor.dtype == "U32" and tensor.name.endswith(".weight")
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    return any(map(_is_codes, checkpoint.tensors.values()))
+
+
+def _read(checkpoint: Checkpoint) -> Contents:
+    contents = Contents(checkpoint.config, plain=dict(checkpoint.tensors))
+    settings = checkpoint.config.get("quantization")
+    if not isinstance(settings, dict):
+        settings = checkpoint.quantization_config
+    for codes in filter(_is_codes, checkpoint.tensors.values()):
+        module = codes.name.removesuffix(".weight")
+        del contents.plain[codes.name]
+        scales = take_companion(contents.plain, f"{module}.scales", codes, "scales")
+        if scales.dtype == "U8":
+            raise UnsupportedError(
+                f"{codes.path}: {module} is in one of MLX's float modes (mxfp4, mxfp8 or nvfp4), "
+                "which mlxq does not read. Use an affine copy, or run this one with mlx-lm."
+            )
+        biases = take_companion(contents.plain, f"{module}.biases", codes, "biases")
+        own = settings.get(module)
+        stated = (own if isinstance(own, dict) else settings).get("bits")
+        contents.packed[codes.name] = _source(codes, scales, biases, stated)
+    return contents
+
+
+def _source(codes: Tensor, scales: Tensor, biases: Tensor, stated_bits: Any) -> Source:
+    if len(codes.shape) < 2 or not codes.size:
+        raise codes.damaged("is not a matrix")
+    groups = scales.shape[-1] if scales.shape else 0
+    for tensor in (scales, biases):
+        require_floats(tensor, (*codes.shape[:-1], groups), codes)
+    if biases.dtype != scales.dtype:
+        raise biases.damaged(f"should have the type of {scales}")
+    readings = {
+        groups * group: Affine(bits, group)
+        for bits in BIT_WIDTHS
+        for group in _GROUPS
+        if groups * group * bits == codes.shape[-1] * 32
+    }
+    if not readings:
+        raise scales.damaged(f"fits {codes} at no bit width and group size")
+
+    def with_columns(columns: int) -> Source | None:
+        if columns not in readings:
+            return None
+
+        def read(start: int, stop: int) -> Matrix:
+            parts = {"codes": codes, "scales": scales, "biases": biases}
+            arrays = {name: tensor.read_rows(start, stop) for name, tensor in parts.items()}
+            return affine_matrix(readings[columns], columns, arrays)
+
+        nbytes = codes.nbytes + scales.nbytes + biases.nbytes
+        return Source(codes, (*codes.shape[:-1], columns), nbytes, read, with_columns=with_columns)
+
+    source = with_columns(min(readings, key=lambda width: readings[width].bits != stated_bits))
+    assert source is not None
+    return source
+
+
+FORMAT = Format("mlx", "MLX affine", _recognises, _read)

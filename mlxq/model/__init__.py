@@ -1,0 +1,1 @@
+"""mlx-lm's architectures, with packed layers put in place."""

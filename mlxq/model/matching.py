@@ -1,0 +1,186 @@
+"""Giving every parameter its tensor, and accounting for every tensor.
+
+Quantizers split what a float model stores fused or stacked, and the reverse, in ways that
+`sanitize` does not expect. These rules are for all architectures: they apply only between a
+parameter that is still missing and tensors that are still unused.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import mlx.core as mx
+
+from mlxq.arrays import round_up
+from mlxq.errors import FETCH_AGAIN, CheckpointError, some
+from mlxq.model import placement
+from mlxq.model.architecture import Architecture
+from mlxq.model.placement import Placement
+from mlxq.model.tracing import Value
+
+Shape = tuple[int, ...]
+
+# A fused module, and the modules whose rows it holds, in order.
+FUSIONS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+# Spellings of the same thing. Names are compared after these.
+_SPELLINGS = (
+    (re.compile(r"\.(block_sparse_moe|moe|feed_forward)\."), ".mlp."),
+    (re.compile(r"\.switch_mlp\."), ".experts."),
+    (re.compile(r"(\.experts\.\w+_proj)$"), r"\1.weight"),
+    (re.compile(r"(\.experts\.(\d+\.)?)w1\."), r"\1gate_proj."),
+    (re.compile(r"(\.experts\.(\d+\.)?)w2\."), r"\1down_proj."),
+    (re.compile(r"(\.experts\.(\d+\.)?)w3\."), r"\1up_proj."),
+)
+
+
+def match(
+    architecture: Architecture, shapes: Mapping[str, Shape], values: Mapping[str, Value]
+) -> dict[str, Value]:
+    """A value of the right shape for each of `shapes`, using up all of `values`."""
+    found = {name: value for name, value in values.items() if name in shapes}
+    spare = _Spare({name: value for name, value in values.items() if name not in shapes})
+    missing = {_spelling(name): name for name in shapes if name not in found}
+    wanted = {key: shapes[name] for key, name in missing.items()}
+    for key, name in missing.items():
+        spare.split_for(key, wanted)
+        if (value := spare.take(key, wanted[key])) is not None:
+            found[name] = value
+    _require_complete(architecture, shapes.keys() - found.keys(), spare.names())
+    return {name: _fitted(architecture, name, found[name], shapes[name]) for name in shapes}
+
+
+def _spelling(name: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def _sibling(key: str, module: str) -> str:
+    """`key` with another last module: a.b.weight -> a.<module>.weight."""
+    *parents, _, parameter = ["", *key.split(".")]
+    return ".".join([*parents[1:], module, parameter])
+
+
+def _module(key: str) -> str:
+    return ["", *key.split(".")][-2]
+
+
+def _row_axis(key: str) -> int:
+    return 1 if ".experts." in key and not re.search(r"\.experts\.\d", key) else 0
+
+
+class _Spare:
+    """The tensors that no parameter has taken yet."""
+
+    def __init__(self, values: Mapping[str, Value]) -> None:
+        self._values: dict[str, Value] = {}
+        self._names: dict[str, str] = {}
+        for name, value in values.items():
+            key = _spelling(name)
+            key = name + " " if key in self._values else key  # a second spelling stays unused
+            self._values[key], self._names[key] = value, name
+
+    def names(self) -> list[str]:
+        return [self._names.get(key, key) for key in self._values]
+
+    def take(self, key: str, shape: Shape) -> Value | None:
+        if key in self._values:
+            return self._values.pop(key)
+        if parts := self._take_all([_sibling(key, part) for part in FUSIONS.get(_module(key), ())]):
+            return _join(parts, _row_axis(key))
+        return _stack(self._take_all(self._experts(key, shape)))
+
+    def split_for(self, key: str, wanted: Mapping[str, Shape]) -> None:
+        """Cuts a fused tensor that holds `key`, if all its parts are wanted."""
+        for fused, modules in FUSIONS.items():
+            parts = [_sibling(key, module) for module in modules]
+            if key not in parts or not all(part in wanted for part in parts):
+                continue
+            whole, axis = _sibling(key, fused), _row_axis(key)
+            if (experts := self._take_all(self._experts(whole, wanted[key]))) and (
+                stack := _stack(experts)
+            ) is not None:
+                self._values[whole] = stack
+            sizes = [wanted[part][axis] for part in parts]
+            if whole in self._values and (pieces := _split(self._values[whole], sizes, axis)):
+                del self._values[whole]
+                self._values.update(zip(parts, pieces, strict=True))
+
+    @staticmethod
+    def _experts(key: str, shape: Shape) -> list[str]:
+        count = shape[0] if _row_axis(key) == 1 else 0
+        return [key.replace(".experts.", f".experts.{expert}.") for expert in range(count)]
+
+    def _take_all(self, keys: Sequence[str]) -> list[Value]:
+        if not all(key in self._values for key in keys):
+            return []
+        return [self._values.pop(key) for key in keys]
+
+
+def _join(parts: Sequence[Value], axis: int) -> Value | None:
+    placements = [part for part in parts if isinstance(part, Placement)]
+    arrays = [part for part in parts if isinstance(part, mx.array)]
+    if not arrays and len({len(part.matrices) for part in placements}) == 1:
+        return placement.joined(placements)
+    if not placements and len({a.shape[:axis] + a.shape[axis + 1 :] for a in arrays}) == 1:
+        return mx.concatenate(arrays, axis)
+    return None
+
+
+def _stack(experts: Sequence[Value]) -> Value | None:
+    placements = [expert for expert in experts if isinstance(expert, Placement)]
+    arrays = [expert for expert in experts if isinstance(expert, mx.array)]
+    if placements and not arrays and not any(expert.stacked for expert in placements):
+        return placement.stacked(placements)
+    if not placements and len({array.shape for array in arrays}) == 1:
+        return mx.stack(arrays)
+    return None
+
+
+def _split(value: Value, sizes: Sequence[int], axis: int) -> Sequence[Value]:
+    edges = [0, *itertools.accumulate(sizes)]
+    if isinstance(value, Placement):
+        if value.shape[-2] != round_up(edges[-1], value.first_source.padded_to):
+            return []
+        return [value.cut(start, stop) for start, stop in itertools.pairwise(edges)]
+    if value.ndim <= axis or value.shape[axis] != edges[-1]:
+        return []
+    return mx.split(value, edges[1:-1], axis)
+
+
+def _require_complete(architecture: Architecture, missing: set[str], unused: list[str]) -> None:
+    causes = []
+    if missing:
+        causes.append(f"needs {some(missing)}, which the weight files lack")
+    if unused:
+        causes.append(f"has no place for {some(unused)}")
+    if causes:
+        raise CheckpointError(
+            f"{architecture.config_path} describes a {architecture.model_type} model that "
+            f"{', and that '.join(causes)}. Check that the config belongs to these weights, "
+            "and that the download is complete."
+        )
+
+
+def _fitted(architecture: Architecture, name: str, value: Value, shape: Shape) -> Value:
+    if isinstance(value, Placement):
+        if fitted := value.fitted(shape):
+            return fitted
+        origin = f"{value.first_source.tensor.name} in {value.first_source.tensor.path.name}"
+    else:
+        # Axes of length 1 come and go: Jlama stores every vector as [1, N].
+        if value.size == math.prod(shape) and _long_axes(value.shape) == _long_axes(shape):
+            return value.reshape(shape)
+        origin = "the checkpoint"
+    raise CheckpointError(
+        f"{architecture.config_path} needs {name} to have the shape {list(shape)}, but {origin} "
+        f"gives {list(value.shape)}. Check that the config belongs to these weights. {FETCH_AGAIN}"
+    )
+
+
+def _long_axes(shape: Sequence[int]) -> list[int]:
+    return [length for length in shape if length != 1]

@@ -1,0 +1,51 @@
+"""Refusing a model that cannot fit, before any of its weights is read."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from mlxq.backends import device
+from mlxq.backends.base import Backend
+from mlxq.errors import InsufficientMemoryError
+from mlxq.model.placement import Placement
+from mlxq.model.tracing import Value
+
+
+def value_bytes(value: Value, backend: Backend) -> int:
+    """About what `value` will occupy once it is loaded."""
+    if not isinstance(value, Placement):
+        return int(value.size * backend.dtype.size)
+    total = 0.0
+    for runs in value.matrices:
+        for run in runs:
+            source = run.source
+            row_bytes = source.nbytes / source.row_count
+            if not source.packed and backend.casts_dense_weights:
+                row_bytes = source.shape[-1] * backend.dtype.size
+            total += len(run.rows) * row_bytes
+    return int(total)
+
+
+def require_room(folder: Path, values: Iterable[Value], backend: Backend) -> int:
+    """The bytes that the weights need, if this machine has them."""
+    needed = sum(value_bytes(value, backend) for value in values)
+    working_set = device.gpu_working_set() if backend.name != "cpu" else None
+    available = working_set or device.host_memory()
+    if needed < available:
+        return needed
+    remedy = "Use a smaller model, or one with fewer bits."
+    if working_set:
+        limit = "that macOS lets the GPU use"
+        remedy += (
+            " If this Mac has RAM to spare, raise the limit: "
+            f"`sudo sysctl iogpu.wired_limit_mb={int(needed * 1.1) // 2**20 + 1024}`."
+        )
+    else:
+        limit = "of memory on this machine"
+    raise InsufficientMemoryError(
+        f"{folder} needs {_size(needed)} for its weights, more than the {_size(available)} "
+        f"{limit}. {remedy}"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,73 @@
+"""The token loop: read the prompt into the cache, then run the model once for each token."""
+
+import math
+from collections.abc import Generator, Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq import upstream
+from mlxq.errors import ArgumentError, GenerationError, brief
+from mlxq.model.info import info_of
+from mlxq.runtime.caches import quantize_caches, warn_if_none_quantizes
+from mlxq.runtime.options import Options
+from mlxq.runtime.sampling import Sampler
+
+# Bounds the activations, and the length of a GPU command buffer, which a watchdog limits.
+PREFILL_STEP = 512
+
+
+def generate_tokens(
+    model: nn.Module, prompt: Sequence[int], options: Options, count: float
+) -> Generator[int, None, None]:
+    """Up to `count` tokens. The caller looks for the end of the turn."""
+    caches = upstream.make_prompt_cache(model)
+    warn_if_none_quantizes(caches, options)
+    sampler = Sampler(options, prompt)
+
+    def run(tokens: mx.array) -> mx.array:
+        try:
+            logits: mx.array = model(tokens[None], cache=caches)
+        except (AttributeError, TypeError, ValueError) as error:
+            if not any(hasattr(cache, "bits") for cache in caches):
+                raise
+            raise ArgumentError(
+                f"{info_of(model).name} cannot attend to a quantized cache ({brief(error)}). "
+                "Use no kv_bits."
+            ) from error
+        quantize_caches(caches, options)
+        return logits
+
+    def step(tokens: mx.array) -> tuple[mx.array, mx.array]:
+        logits = run(tokens)[:, -1, :]
+        token, largest = sampler(logits), logits.max()
+        mx.async_eval(token, largest)
+        return token, largest
+
+    # The logits of these are never evaluated, which saves the head's product.
+    for start in range(0, len(prompt) - 1, PREFILL_STEP):
+        run(mx.array(prompt[start : min(start + PREFILL_STEP, len(prompt) - 1)]))
+        mx.eval([cache.state for cache in caches])
+
+    # A GPU is given the next step before this one is read, so that it never waits for Python.
+    looks_ahead = mx.default_device() == mx.gpu and info_of(model).backend != "cpu"
+    pending = step(mx.array(prompt[-1:]))
+    while count > 0:
+        count -= 1
+        token, largest = pending
+        if looks_ahead and count > 0:
+            pending = step(token)
+        _require_finite(model, float(largest))
+        yield int(token.item())  # type: ignore[arg-type]
+        if not looks_ahead and count > 0:
+            pending = step(token)
+
+
+def _require_finite(model: nn.Module, largest_logit: float) -> None:
+    if math.isfinite(largest_logit):
+        return
+    info = info_of(model)
+    remedy = "Its weights may be damaged: fetch the model again."
+    if info.dtype == "float16":
+        remedy = "float16 may have overflowed: try --dtype bfloat16, or float32."
+    raise GenerationError(f"{info.name} gave logits that are NaN or infinite. {remedy}")

@@ -1,0 +1,62 @@
+"""Everything mlxq takes from mlx-lm. Most of it is unexported there, so it is named only here."""
+
+import importlib
+import logging
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+# On import, transformers reports that torch is missing, which is as it should be.
+logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+
+import mlx_lm.models
+from mlx_lm import tokenizer_utils, utils
+from mlx_lm.models.activations import swiglu
+from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.sample_utils import (
+    apply_min_p,
+    apply_top_k,
+    apply_top_p,
+    make_logits_processors,
+)
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+__all__ = [
+    "CacheList",
+    "KVCache",
+    "SwitchLinear",
+    "TokenizerWrapper",
+    "apply_min_p",
+    "apply_top_k",
+    "apply_top_p",
+    "architecture_classes",
+    "load_tokenizer",
+    "make_logits_processors",
+    "make_prompt_cache",
+    "scaled_dot_product_attention",
+    "swiglu",
+]
+
+
+def architecture_classes(config: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The model class and its arguments class, or None if mlx-lm has no such architecture."""
+    known = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
+    if config["model_type"] not in known | utils.MODEL_REMAPPING.keys():
+        return None
+    try:
+        model_class, arguments_class = utils._get_classes(config)
+    except (AttributeError, ValueError):  # a module of helpers, such as "cache"
+        return None
+    return model_class, arguments_class
+
+
+def load_tokenizer(folder: Path, config: dict[str, Any]) -> TokenizerWrapper:
+    classes = architecture_classes(config)
+    module = importlib.import_module(classes[0].__module__) if classes else None
+    return tokenizer_utils.load(
+        folder,
+        {"trust_remote_code": False, "local_files_only": True},
+        defaults=getattr(module, "TOKENIZER_DEFAULTS", None),
+    )

@@ -1,0 +1,39 @@
+"""The formats that mlxq writes, and the steps that they share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mlxq.checkpoint.folder import open_checkpoint
+from mlxq.checkpoint.hub import locate
+from mlxq.errors import UnsupportedError
+from mlxq.formats import unquantized
+from mlxq.formats.registry import identify
+from mlxq.writers import jq4
+from mlxq.writers.base import Job
+from mlxq.writers.output import copy_support_files, require_vacant, staged_folder
+
+WRITERS: dict[str, Callable[[Job], None]] = {
+    "jq4": lambda job: jq4.write(job, "Q4"),
+    "jq4-i8": lambda job: jq4.write(job, "I8"),
+}
+
+
+def quantize(model: str, format_name: str, output: Path, revision: str | None = None) -> None:
+    require_vacant(output)  # before a download, not after it
+    source = open_checkpoint(locate(model, revision))
+    if (found := identify(source)) is not unquantized.FORMAT:
+        raise UnsupportedError(
+            f"{source.folder} is already quantized, as {found.title}, and a second quantization "
+            "would add to its error. Run it as it is, or quantize the original float model."
+        )
+    name = source.folder.resolve().name if os.path.exists(os.path.expanduser(model)) else model
+    total = sum(tensor.nbytes for tensor in source.tensors.values())
+    with (
+        staged_folder(output) as folder,
+        tqdm(total=total, desc="Quantizing", unit="B", unit_scale=True, delay=1e-9) as bar,
+    ):
+        copy_support_files(source.folder, folder)
+        WRITERS[format_name](Job(source, name, folder, output.resolve().name, bar.update))
