@@ -6,6 +6,8 @@ from collections.abc import Callable
 # model_type -> (pattern, replacement), applied in order to every name.
 RENAMES: dict[str, tuple[tuple[str, str], ...]] = {
     "gpt2": ((r"^transformer\.", ""),),
+    # ExLlamaV3 joins the three convolutions, and saves them under a name that it never set.
+    "olmo_hybrid": ((r"\.linear_attn\.None\.weight$", ".linear_attn.conv1d.weight"),),
 }
 
 
