@@ -42,6 +42,8 @@ class Contents:
     config: dict[str, Any]
     packed: dict[str, Source] = field(default_factory=dict)
     plain: dict[str, Tensor] = field(default_factory=dict)
+    # Biases that a producer may have added, as zeros, to layers that have none.
+    droppable_if_zero: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from mlxq.arrays import HostArray
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
+from mlxq.writers.settings import Settings
 
 _STRIPE_WEIGHTS = 1 << 21
 
@@ -19,6 +20,7 @@ class Job:
     source_name: str  # for provenance: a hub id or a folder's name, never a private path
     folder: Path  # exists, and already holds the source's support files
     output_name: str
+    settings: Settings
     # Reports that this many more of the source's bytes are done.
     advance: Callable[[int], object]
 

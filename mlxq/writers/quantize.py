@@ -11,17 +11,21 @@ from mlxq.checkpoint.hub import locate
 from mlxq.errors import UnsupportedError
 from mlxq.formats import unquantized
 from mlxq.formats.registry import identify
-from mlxq.writers import jq4
+from mlxq.writers import autoround, jq4
 from mlxq.writers.base import Job
 from mlxq.writers.output import copy_support_files, require_vacant, staged_folder
+from mlxq.writers.settings import Settings
 
 WRITERS: dict[str, Callable[[Job], None]] = {
     "jq4": lambda job: jq4.write(job, "Q4"),
     "jq4-i8": lambda job: jq4.write(job, "I8"),
+    "autoround": autoround.write,
 }
 
 
-def quantize(model: str, format_name: str, output: Path, revision: str | None = None) -> None:
+def quantize(
+    model: str, format_name: str, output: Path, revision: str | None, settings: Settings
+) -> None:
     require_vacant(output)  # before a download, not after it
     source = open_checkpoint(locate(model, revision))
     if (found := identify(source)) is not unquantized.FORMAT:
@@ -36,4 +40,4 @@ def quantize(model: str, format_name: str, output: Path, revision: str | None = 
         tqdm(total=total, desc="Quantizing", unit="B", unit_scale=True, delay=1e-9) as bar,
     ):
         copy_support_files(source.folder, folder)
-        WRITERS[format_name](Job(source, name, folder, output.resolve().name, bar.update))
+        WRITERS[format_name](Job(source, name, folder, output.resolve().name, settings, bar.update))
