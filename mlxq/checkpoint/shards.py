@@ -1,21 +1,32 @@
 """Which files of a folder hold the weights, and which tensor comes from which."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from mlxq.checkpoint.jsonfile import read_json
+from mlxq.checkpoint.pdparams import read_pdparams
 from mlxq.checkpoint.safetensors import read_header
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError, some, warn
 
 SUFFIX = ".safetensors"
+PADDLE_SUFFIX = ".pdparams"
+_PADDLE_FILE = f"model_state{PADDLE_SUFFIX}"
+_PADDLE_INDEX = f"{_PADDLE_FILE}.index.json"
+_PADDLE_RANK_FILE = re.compile(r".*[._](tp|pp)\d+.*\.pdparams")
 _FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".npz", ".h5", ".msgpack")
 
 
 def index_name(names: Collection[str]) -> str | None:
-    """The index among a folder's file names."""
+    """The index to follow, among a folder's file names."""
+    if _sole_file(names):
+        return None
     indexes = sorted(name for name in _visible(names) if name.endswith(f"{SUFFIX}.index.json"))
-    return next((name for name in indexes if name.startswith("model.")), next(iter(indexes), None))
+    preferred = [name for name in indexes if name.startswith("model.")]
+    if _PADDLE_INDEX in names and f"model{SUFFIX}" not in names:
+        preferred.append(_PADDLE_INDEX)
+    return next(iter(preferred + indexes), None)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -36,18 +47,35 @@ def read_index(path: Path) -> dict[str, str]:
 
 def loose_weight_files(names: Collection[str]) -> list[str]:
     """The weight files to use when no index chooses."""
+    if sole := _sole_file(names):
+        return [sole]
     files = sorted(name for name in _visible(names) if name.endswith(SUFFIX))
+    if not files:
+        pickles = (name for name in _visible(names) if name.endswith(PADDLE_SUFFIX))
+        return sorted(name for name in pickles if not _PADDLE_RANK_FILE.fullmatch(name))
     # Mistral publishes a second copy of the weights, under its own tensor names.
     return [name for name in files if not name.startswith("consolidated")] or files
 
 
 def no_weights_error(place: object, names: Collection[str]) -> Exception:
+    if ranks := list(filter(_PADDLE_RANK_FILE.fullmatch, _visible(names))):
+        return UnsupportedError(
+            f"{place} holds one piece of the model for each tensor-parallel or pipeline rank "
+            f"({some(ranks)}), which mlxq does not join. Use a checkpoint saved on one device."
+        )
+    if graphs := [name for name in _visible(names) if name.endswith(".pdiparams")]:
+        return UnsupportedError(
+            f"{place} holds a static graph exported by Paddle ({some(graphs)}), which mlxq does "
+            "not read. Use the checkpoint that it was exported from."
+        )
     if foreign := [name for name in _visible(names) if name.endswith(_FOREIGN_SUFFIXES)]:
         return UnsupportedError(
             f"{place} has no {SUFFIX} file, and mlxq does not read {some(foreign)}. "
             "Use a safetensors copy of the model."
         )
-    return CheckpointError(f"{place} has no weight files (*{SUFFIX}). {FETCH_AGAIN}")
+    return CheckpointError(
+        f"{place} has no weight files (*{SUFFIX} or *{PADDLE_SUFFIX}). {FETCH_AGAIN}"
+    )
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -70,6 +98,18 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     return _tensors_of([folder / name for name in loose], {})
 
 
+def _sole_file(names: Collection[str]) -> str | None:
+    """The file that PaddleNLP would load in preference to any index.
+
+    Other repositories may carry a Paddle copy beside the safetensors that their config describes.
+    """
+    if "weight_scales.json" in names:
+        return next((name for name in (_PADDLE_FILE, f"model{SUFFIX}") if name in names), None)
+    if _PADDLE_FILE in names and not any(name.endswith(SUFFIX) for name in _visible(names)):
+        return _PADDLE_FILE
+    return None
+
+
 def _visible(names: Collection[str]) -> list[str]:
     return [name for name in names if "/" not in name and not name.startswith(".")]
 
@@ -88,7 +128,8 @@ def _indexed_tensors(index: Path, owners: dict[str, str]) -> dict[str, Tensor]:
 def _tensors_of(paths: list[Path], owners: dict[str, Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in paths:
-        for name, tensor in read_header(path).tensors.items():
+        held = read_pdparams(path) if path.suffix == PADDLE_SUFFIX else read_header(path).tensors
+        for name, tensor in held.items():
             if name in tensors and name not in owners:
                 raise CheckpointError(
                     f"{path} and {tensors[name].path.name} both hold tensor {name}, and no index "
