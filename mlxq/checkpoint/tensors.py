@@ -55,6 +55,10 @@ class Tensor:
     def transposed(self) -> "Tensor":
         return replace(self, shape=self.shape[::-1], column_major=not self.column_major)
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
+        assert not self.column_major and math.prod(shape) == self.size
+        return replace(self, shape=shape)
+
     def damaged(self, cause: str, remedy: str = FETCH_AGAIN) -> CheckpointError:
         """The error to raise about this tensor; `cause` continues the sentence."""
         return CheckpointError(f"{self.path}: tensor {self} {cause}. {remedy}")

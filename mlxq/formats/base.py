@@ -42,8 +42,8 @@ class Contents:
     config: dict[str, Any]
     packed: dict[str, Source] = field(default_factory=dict)
     plain: dict[str, Tensor] = field(default_factory=dict)
-    # Biases that a producer may have added, as zeros, to layers that have none.
-    droppable_if_zero: set[str] = field(default_factory=set)
+    # Linear layers to which the producer gave a bias that the architecture may not have.
+    added_biases: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

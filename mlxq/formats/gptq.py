@@ -65,8 +65,6 @@ def _read(checkpoint: Checkpoint) -> Contents:
         )
         if f"{module}.weight" in contents.plain:
             raise layer.qweight.damaged("has a float weight beside it, and only one can be meant")
-        if f"{module}.bias" in contents.plain:
-            contents.droppable_if_zero.add(f"{module}.bias")  # AutoGPTQ gave every layer one
     return contents
 
 

@@ -4,12 +4,18 @@ from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.errors import UnsupportedError
-from mlxq.formats import gptq, jq4, mlx_native, unquantized
+from mlxq.formats import gptq, jq4, mlx_native, uniform, unquantized
 from mlxq.formats.base import Contents, Format
 from mlxq.formats.leftovers import without_leftovers
 
 # The first that recognises a checkpoint reads it.
-FORMATS: tuple[Format, ...] = (jq4.FORMAT, *gptq.FORMATS, mlx_native.FORMAT, unquantized.FORMAT)
+FORMATS: tuple[Format, ...] = (
+    jq4.FORMAT,
+    *gptq.FORMATS,
+    uniform.FORMAT,
+    mlx_native.FORMAT,
+    unquantized.FORMAT,
+)
 
 
 def supported() -> str:

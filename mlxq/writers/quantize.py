@@ -11,7 +11,7 @@ from mlxq.checkpoint.hub import locate
 from mlxq.errors import UnsupportedError
 from mlxq.formats import unquantized
 from mlxq.formats.registry import identify
-from mlxq.writers import autoround, jq4
+from mlxq.writers import autoround, jq4, uniform
 from mlxq.writers.base import Job
 from mlxq.writers.output import copy_support_files, require_vacant, staged_folder
 from mlxq.writers.settings import Settings
@@ -20,6 +20,7 @@ WRITERS: dict[str, Callable[[Job], None]] = {
     "jq4": lambda job: jq4.write(job, "Q4"),
     "jq4-i8": lambda job: jq4.write(job, "I8"),
     "autoround": autoround.write,
+    "uniform-int8": uniform.write,
 }
 
 

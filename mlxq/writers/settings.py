@@ -1,4 +1,4 @@
-"""The choices that a user makes for `mlxq quantize`. Imports nothing heavy, for the command line."""
+"""The choices that a user makes for `mlxq quantize`. --help imports this, so it stays light."""
 
 import re
 from dataclasses import dataclass
@@ -35,5 +35,6 @@ class Choices:
 CHOICES = {
     "jq4": Choices(),
     "jq4-i8": Choices(),
+    "uniform-int8": Choices(),
     "autoround": Choices(bits=(2, 3, 4, 8), has_groups=True),
 }
