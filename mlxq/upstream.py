@@ -3,6 +3,7 @@
 import importlib
 import logging
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,21 @@ from mlx_lm.sample_utils import (
     apply_top_p,
     make_logits_processors,
 )
-from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.tokenizer_utils import (
+    BPEStreamingDetokenizer,
+    SPMStreamingDetokenizer,
+    TokenizerWrapper,
+)
+from transformers import PreTrainedTokenizerFast
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 __all__ = [
+    "BPEStreamingDetokenizer",
     "CacheList",
     "KVCache",
+    "PreTrainedTokenizerFast",
+    "SPMStreamingDetokenizer",
+    "SentencePieceBackend",
     "SwitchLinear",
     "TokenizerWrapper",
     "apply_min_p",
@@ -36,6 +47,7 @@ __all__ = [
     "make_logits_processors",
     "make_prompt_cache",
     "scaled_dot_product_attention",
+    "set_chat_renderer",
     "swiglu",
 ]
 
@@ -50,6 +62,13 @@ def architecture_classes(config: dict[str, Any]) -> tuple[Any, Any] | None:
     except (AttributeError, ValueError):  # a module of helpers, such as "cache"
         return None
     return model_class, arguments_class
+
+
+def set_chat_renderer(tokenizer: TokenizerWrapper, render: Callable[..., str]) -> None:
+    """Has `apply_chat_template` call `render` in place of any Jinja template."""
+    tokenizer._chat_template = render
+    tokenizer.chat_template = None
+    tokenizer.has_chat_template = True
 
 
 def load_tokenizer(folder: Path, config: dict[str, Any]) -> TokenizerWrapper:

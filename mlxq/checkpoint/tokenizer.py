@@ -6,10 +6,14 @@ from typing import Any
 from mlxq import upstream
 from mlxq.checkpoint.folder import text_config
 from mlxq.checkpoint.jsonfile import read_optional_json
-from mlxq.errors import FETCH_AGAIN, CheckpointError, brief
+from mlxq.checkpoint.paddle_template import read_paddle_template
+from mlxq.checkpoint.paddle_tokenizers import load_paddle_tokenizer
+from mlxq.checkpoint.textfile import in_plain_utf8
+from mlxq.errors import FETCH_AGAIN, CheckpointError, MlxqError, brief
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json")
+_FEWEST_TOKENS = 16
 # Templates close a turn with these, and configs often forget to list them.
 _END_OF_TURN = (
     "<|im_end|>",
@@ -23,31 +27,51 @@ _END_OF_TURN = (
 
 
 def load_tokenizer(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:
+    tokenizer = _load_vocabulary(folder, config)
+    template = str(tokenizer.chat_template or "")
+    if paddle_template := read_paddle_template(folder):
+        upstream.set_chat_renderer(tokenizer, paddle_template)
+        template = paddle_template.source
+    generation_config = read_optional_json(folder / "generation_config.json")
+    for source in (config, text_config(config), generation_config):
+        ids = source.get("eos_token_id")
+        listed = ids if isinstance(ids, list) else [ids]
+        tokenizer.eos_token_ids.update(token for token in listed if type(token) is int)
+    tokenizer.eos_token_ids.update(_template_end_tokens(tokenizer, template))
+    return tokenizer
+
+
+def _load_vocabulary(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:
     # Given no vocabulary, transformers makes up an empty one.
     if not any(path.is_file() for pattern in _VOCABULARIES for path in folder.glob(pattern)):
-        raise CheckpointError(
-            f"{folder} has no tokenizer that mlxq reads (tokenizer.json, tokenizer.model or "
-            "vocab.json). Copy the tokenizer's files from the original model into it."
-        )
+        raise _no_tokenizer(folder)
     try:
-        tokenizer = upstream.load_tokenizer(folder, config)
+        tokenizer = load_paddle_tokenizer(folder, config)
+        if tokenizer is None:
+            with in_plain_utf8(folder) as readable:
+                tokenizer = upstream.load_tokenizer(readable, config)
+    except MlxqError:
+        raise
     except Exception as error:  # the tokenizers library raises plain Exception
         for name in _JSON_FILES:
             read_optional_json(folder / name)  # names the file and line, if that is the cause
         raise CheckpointError(
             f"{folder} has a tokenizer that cannot be loaded: {brief(error)}. {FETCH_AGAIN}"
         ) from error
-    generation_config = read_optional_json(folder / "generation_config.json")
-    for source in (config, text_config(config), generation_config):
-        ids = source.get("eos_token_id")
-        listed = ids if isinstance(ids, list) else [ids]
-        tokenizer.eos_token_ids.update(token for token in listed if type(token) is int)
-    tokenizer.eos_token_ids.update(_template_end_tokens(tokenizer))
+    # It does the same when the vocabulary's file has a name that it does not look for.
+    if not (folder / "tokenizer.json").exists() and tokenizer.vocab_size < _FEWEST_TOKENS:
+        raise _no_tokenizer(folder)
     return tokenizer
 
 
-def _template_end_tokens(tokenizer: upstream.TokenizerWrapper) -> list[int]:
-    template = str(tokenizer.chat_template or "")
+def _no_tokenizer(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} has no tokenizer that mlxq reads (tokenizer.json, tokenizer.model or "
+        "vocab.json). Copy the tokenizer's files from the original model into it."
+    )
+
+
+def _template_end_tokens(tokenizer: upstream.TokenizerWrapper, template: str) -> list[int]:
     if "<|channel|>" in template:  # there <|end|> closes one message of several in a turn
         return []
     added = tokenizer.get_added_vocab()
