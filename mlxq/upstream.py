@@ -13,8 +13,9 @@ logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in reco
 import mlx_lm.models
 from mlx_lm import tokenizer_utils, utils
 from mlx_lm.models.activations import swiglu
-from mlx_lm.models.base import scaled_dot_product_attention
+from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
 from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.rope_utils import initialize_rope
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.sample_utils import (
     apply_min_p,
@@ -43,6 +44,8 @@ __all__ = [
     "apply_top_k",
     "apply_top_p",
     "architecture_classes",
+    "create_attention_mask",
+    "initialize_rope",
     "load_tokenizer",
     "make_logits_processors",
     "make_prompt_cache",

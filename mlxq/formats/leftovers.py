@@ -9,18 +9,23 @@ from mlxq.checkpoint.tensors import Tensor
 _BUFFER = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$"
 )
+_OTHER_MODALITY = re.compile(
+    r"^(model\.)?(visual|vision_(tower|model|adapter|projection)|audio_tower"
+    r"|multi_modal_projector|embed_(vision|audio))\."
+)
 _MTP_MODULE = re.compile(r"(^|\.)mtp(_layers)?\.")
 _MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
 _LAYER = re.compile(r"(?:^|\.)model\.layers\.(\d{1,6})\.")
 
 
 def without_leftovers(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """All tensors but recomputed buffers and multi-token prediction (MTP) layers."""
+    """All tensors but recomputed buffers, image and audio towers, and multi-token prediction."""
     mtp_layers = _mtp_layers(checkpoint)
     return {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if not (_BUFFER.search(name) or _MTP_MODULE.search(name) or _layer(name) in mtp_layers)
+        if not any(rule.search(name) for rule in (_BUFFER, _OTHER_MODALITY, _MTP_MODULE))
+        and _layer(name) not in mtp_layers
     }
 
 

@@ -8,8 +8,14 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq import upstream
+from mlxq.checkpoint.folder import text_config
 from mlxq.errors import CheckpointError, UnsupportedError, brief
-from mlxq.model.config import Config, normalised
+from mlxq.model.config import Config, UnsupportedSettingError, for_mlx_lm, normalised, rope_type
+
+# Its module needs the ai2-olmo package, and ends the process if that is missing.
+_NOT_IMPORTABLE = ("olmo",)
+# These reject or drop most kinds of RoPE scaling, so they get none, and it is added afterwards.
+_BUILT_UNSCALED = ("phi3", "phimoe", "qwen2_moe")
 
 
 class Architecture:
@@ -20,7 +26,8 @@ class Architecture:
             raise CheckpointError(
                 f"{config_path} has no model_type. Copy config.json from the original model."
             )
-        classes = upstream.architecture_classes(config)
+        config = for_mlx_lm(config)
+        classes = None if model_type in _NOT_IMPORTABLE else upstream.architecture_classes(config)
         # A `model_file` replaces the named architecture with code from the folder.
         if classes is None or config.get("model_file"):
             name = config.get("model_file") or model_type
@@ -37,20 +44,34 @@ class Architecture:
             self.config = normalised(
                 config, None if not fields or "text_config" in fields else fields
             )
-        except (TypeError, ValueError) as error:
-            raise self._unusable(error) from error
+        except UnsupportedSettingError as error:
+            raise self.unsupported(*error.args) from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise self.unusable(error) from error
+        # The language model's own type, which differs inside a multimodal wrapper.
+        self.text_type = str(text_config(self.config).get("model_type"))
 
     def build(self) -> nn.Module:
         """A fresh model. Its random weights are lazy, and are replaced before they are computed."""
         try:
-            arguments = self._arguments_class.from_dict(copy.deepcopy(self.config))
+            config = copy.deepcopy(self.config)
+            if self.model_type in _BUILT_UNSCALED and rope_type(config) != "default":
+                config["rope_scaling"] = None
+            arguments = self._arguments_class.from_dict(config)
             model: nn.Module = self._model_class(arguments)
         except Exception as error:  # a wrong value can fail anywhere in the constructor
-            raise self._unusable(error) from error
+            raise self.unusable(error) from error
         model.eval()
         return model
 
-    def _unusable(self, error: Exception) -> CheckpointError:
+    def unsupported(self, key: str, value: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.config_path} sets {key} to {value!r:.200}, which mlx-lm's {self.model_type} "
+            "architecture does not follow, so the results would be wrong. Run this model with "
+            "transformers."
+        )
+
+    def unusable(self, error: Exception) -> CheckpointError:
         return CheckpointError(
             f"{self.config_path} does not describe a {self.model_type} model that mlx-lm can "
             f"build: {brief(error)}. Compare it with the original model's config.json."

@@ -31,7 +31,7 @@ FUSIONS = {
 # Spellings of the same thing. Names are compared after these.
 _SPELLINGS = (
     (re.compile(r"\.(block_sparse_moe|moe|feed_forward)\."), ".mlp."),
-    (re.compile(r"\.switch_mlp\."), ".experts."),
+    (re.compile(r"\.(switch_mlp|experts\.switch_glu)\."), ".experts."),
     (re.compile(r"(\.experts\.\w+_proj)$"), r"\1.weight"),
     (re.compile(r"(\.experts\.(\d+\.)?)w1\."), r"\1gate_proj."),
     (re.compile(r"(\.experts\.(\d+\.)?)w2\."), r"\1down_proj."),
@@ -43,6 +43,7 @@ def match(
     architecture: Architecture, shapes: Mapping[str, Shape], values: Mapping[str, Value]
 ) -> dict[str, Value]:
     """A value of the right shape for each of `shapes`, using up all of `values`."""
+    values = _rejoined(shapes, values)
     found = {name: value for name, value in values.items() if name in shapes}
     spare = _Spare({name: value for name, value in values.items() if name not in shapes})
     missing = {_spelling(name): name for name in shapes if name not in found}
@@ -53,6 +54,19 @@ def match(
             found[name] = value
     _require_complete(architecture, shapes.keys() - found.keys(), spare.names())
     return {name: _fitted(architecture, name, found[name], shapes[name]) for name in shapes}
+
+
+def _rejoined(shapes: Mapping[str, Shape], values: Mapping[str, Value]) -> Mapping[str, Value]:
+    """transformers 5 saves a fused convolution in equal thirds, whatever its parts' sizes."""
+    values = dict(values)
+    for name in [name for name in shapes if _module(name) == "q_conv1d"]:
+        parts = [_sibling(name, module) for module in FUSIONS["conv1d"]]
+        if all(part in values for part in parts) and values[name].shape != shapes[name]:
+            whole = _join([values[part] for part in parts], 0)
+            if whole is not None:
+                values = {key: value for key, value in values.items() if key not in parts}
+                values[_sibling(name, "conv1d")] = whole
+    return values
 
 
 def _spelling(name: str) -> str:
@@ -87,7 +101,14 @@ class _Spare:
             self._values[key], self._names[key] = value, name
 
     def names(self) -> list[str]:
-        return [self._names.get(key, key) for key in self._values]
+        """All but biases of zero, which AutoGPTQ and PaddleSlim add to layers that have none."""
+        return [
+            self._names.get(key, key)
+            for key, value in self._values.items()
+            if not (
+                key.endswith(".bias") and isinstance(value, mx.array) and not value.any().item()
+            )
+        ]
 
     def take(self, key: str, shape: Shape) -> Value | None:
         if key in self._values:
@@ -151,7 +172,7 @@ def _split(value: Value, sizes: Sequence[int], axis: int) -> Sequence[Value]:
         return [value.cut(start, stop) for start, stop in itertools.pairwise(edges)]
     if value.ndim <= axis or value.shape[axis] != edges[-1]:
         return []
-    return mx.split(value, edges[1:-1], axis)
+    return list(mx.split(value, edges[1:-1], axis))
 
 
 def _require_complete(architecture: Architecture, missing: set[str], unused: list[str]) -> None:

@@ -4,9 +4,9 @@ mlx-lm's modules reach attention, norms and the like through global names. Each 
 subclass whose methods are the same code, run against a copy of those globals.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,35 +21,62 @@ _ORIGINALS = {
 }
 
 
+class Mixin(nn.Module):
+    """Goes in front of one of mlx-lm's classes, which `super()` then reaches."""
+
+    if TYPE_CHECKING:
+        __call__: Callable[..., Any]
+
+
+def extend(module: nn.Module, mixin: type[Mixin]) -> None:
+    object.__setattr__(module, "__class__", _extended(mixin, type(module)))
+
+
+def rebind(module: nn.Module, scope: Mapping[str, Any]) -> None:
+    """Runs this module's methods with other values for some of their globals."""
+    object.__setattr__(module, "__class__", _subclass(type(module), scope, {}))
+
+
 def substitute(model: nn.Module, substitutes: Mapping[str, Any]) -> None:
     subclasses: dict[type, type] = {}
     for module in model.modules():
         original = type(module)
         if original not in subclasses:
-            subclasses[original] = _subclass(original, substitutes)
+            subclasses[original] = _subclass(original, substitutes, _ORIGINALS)
         object.__setattr__(module, "__class__", subclasses[original])
 
 
-def _subclass(original: type, substitutes: Mapping[str, Any]) -> type:
+def _extended(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+
+
+def _subclass(original: type, substitutes: Mapping[str, Any], only: Mapping[str, Any]) -> type:
+    if issubclass(original, Mixin):
+        mixin, base = original.__bases__
+        return _extended(mixin, _subclass(base, substitutes, only))
     members: dict[str, Any] = {}
     for base in reversed(original.__mro__[: original.__mro__.index(nn.Module)]):
         members |= vars(base)
     methods = {
         name: rebound
         for name, member in members.items()
-        if isinstance(member, FunctionType) and (rebound := _rebound(member, substitutes))
+        if isinstance(member, FunctionType) and (rebound := _rebound(member, substitutes, only))
     }
     if not methods:
         return original
     return type(original.__name__, (original,), methods | {"__module__": original.__module__})
 
 
-def _rebound(function: FunctionType, substitutes: Mapping[str, Any]) -> FunctionType | None:
+def _rebound(
+    function: FunctionType, substitutes: Mapping[str, Any], only: Mapping[str, Any]
+) -> FunctionType | None:
+    """With `only`, a global is replaced just where it has the value given there."""
     used, scope = function.__code__.co_names, function.__globals__
     replaced = {
         name: substitute
         for name, substitute in substitutes.items()
-        if name in used and (name != "mx" or "fast" in used) and scope.get(name) is _ORIGINALS[name]
+        if name in used
+        and (not only or ((name != "mx" or "fast" in used) and scope.get(name) is only[name]))
     }
     if not replaced:
         return None
