@@ -8,11 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from mlxq.errors import MlxqError, MlxqWarning
 
-__all__ = ["Chunk", "MlxqError", "MlxqWarning", "generate", "load", "stream_generate"]
+__all__ = [
+    "Chunk",
+    "MlxqError",
+    "MlxqWarning",
+    "embed_prompt",
+    "generate",
+    "load",
+    "stream_generate",
+]
 
 # Importing MLX and transformers takes seconds, which `mlxq --help` must not pay.
 _HOMES = {
     "Chunk": "mlxq.runtime.generation",
+    "embed_prompt": "mlxq.runtime.images",
     "generate": "mlxq.runtime.generation",
     "load": "mlxq.model.loading",
     "stream_generate": "mlxq.runtime.generation",
@@ -21,6 +30,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from mlxq.model.loading import load
     from mlxq.runtime.generation import Chunk, generate, stream_generate
+    from mlxq.runtime.images import embed_prompt
 else:
 
     def __getattr__(name: str) -> Any:

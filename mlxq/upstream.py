@@ -9,6 +9,10 @@ from typing import Any
 
 # On import, transformers reports that torch is missing, which is as it should be.
 logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+# Loading only the tokenizer of a model that it does not know, it warns of a mismatch with "".
+logging.getLogger("transformers.configuration_utils").addFilter(
+    lambda record: "instantiate a model of type ``" not in record.getMessage()
+)
 
 import mlx_lm.models
 from mlx_lm import tokenizer_utils, utils

@@ -4,8 +4,10 @@ import glob
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from mlxq.checkpoint import shards
+from mlxq.checkpoint.jsonfile import read_json
 from mlxq.errors import ArgumentError, CheckpointError, brief, warn
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -27,6 +29,18 @@ def locate(path_or_hub_id: str | os.PathLike[str], revision: str | None = None) 
             "Give the path of a model's folder, or a hub id such as owner/name."
         )
     return _download(text, revision)
+
+
+def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
+    """A hub model's config without its weights. Empty on any failure, which `locate` explains."""
+    from huggingface_hub import hf_hub_download
+
+    if not _HUB_ID.fullmatch(repo):
+        return {}
+    try:
+        return read_json(Path(hf_hub_download(repo, "config.json", revision=revision)))
+    except Exception:
+        return {}
 
 
 def _download(repo: str, revision: str | None) -> Path:

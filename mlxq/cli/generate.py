@@ -25,6 +25,13 @@ if TYPE_CHECKING:
     "--prompt", "-p", help="The prompt. With '-', or no prompt flag, it is read from stdin."
 )
 @click.option("--prompt-file", type=click.Path(path_type=Path), help="Read the prompt from a file.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    metavar="PATH",
+    help="An image for a vision model. Repeat it for several.",
+)
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as plain text.")
 @generation_options
@@ -35,6 +42,7 @@ def generate(
     revision: str | None,
     prompt: str | None,
     prompt_file: Path | None,
+    images: tuple[str, ...],
     system_prompt: str | None,
     ignore_chat_template: bool,
     dtype: Any,
@@ -57,6 +65,8 @@ def generate(
         Options(**options)  # before the wait for a model
     except ArgumentError as error:
         raise click.UsageError(str(error)) from error
+    if images:
+        options["images"] = _read_images(images, model, revision)
     with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
         loaded, tokenizer = mlxq.load(model, dtype, backend, revision=revision)
 
@@ -77,6 +87,18 @@ def generate(
     write_result(json.dumps(_record(chunks, info_of(loaded))) + "\n" if as_json else "\n")
     if chunks and not as_json:
         write_note(_figures(chunks[-1]))
+
+
+def _read_images(paths: tuple[str, ...], model: str, revision: str | None) -> list[Any]:
+    """Whatever rules them out is said before the wait for a model."""
+    from mlxq.model.towers import refuse_text_only
+    from mlxq.vision.upstream import require_extra
+
+    refuse_text_only(model, revision)
+    require_extra()
+    from mlxq.vision.images import read_image
+
+    return [read_image(path) for path in paths]
 
 
 def _record(chunks: "list[mlxq.Chunk]", info: "ModelInfo") -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 
 from mlxq.checkpoint.folder import Checkpoint, text_config
 from mlxq.checkpoint.tensors import Tensor
+from mlxq.vision.registry import family_of
 
 # Tables and masks that the model computes for itself.
 _BUFFER = re.compile(
@@ -21,11 +22,13 @@ _LAYER = re.compile(r"(?:^|\.)model\.layers\.(\d{1,6})\.")
 def without_leftovers(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """All tensors but recomputed buffers, image and audio towers, and multi-token prediction."""
     mtp_layers = _mtp_layers(checkpoint)
+    rules = [_BUFFER, _MTP_MODULE]
+    if family_of(checkpoint) is None:  # a family's towers are run
+        rules.append(_OTHER_MODALITY)
     return {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if not any(rule.search(name) for rule in (_BUFFER, _OTHER_MODALITY, _MTP_MODULE))
-        and _layer(name) not in mtp_layers
+        if not any(rule.search(name) for rule in rules) and _layer(name) not in mtp_layers
     }
 
 

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlxq.arrays import FLOAT_TYPES, type_name
 from mlxq.backends.base import Backend, Use
 from mlxq.backends.selection import BACKENDS, select_backend
-from mlxq.checkpoint.folder import open_checkpoint, text_config
+from mlxq.checkpoint.folder import text_config
 from mlxq.checkpoint.hub import locate
 from mlxq.checkpoint.tokenizer import load_tokenizer
 from mlxq.errors import ArgumentError
@@ -18,8 +18,10 @@ from mlxq.model.assembly import fill_model, make_layer
 from mlxq.model.config import context_length
 from mlxq.model.info import ModelInfo, set_info
 from mlxq.model.memory import require_room
+from mlxq.model.multimodal import open_for_loading
 from mlxq.model.plan import Plan, checkpoint_dtype, make_plan
 from mlxq.model.substitution import substitute
+from mlxq.model.towers import attach_towers
 from mlxq.upstream import TokenizerWrapper
 
 DtypeName = Literal["float16", "bfloat16", "float32"]
@@ -54,7 +56,7 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}. Use one of {', '.join(map(repr, FLOAT_TYPES))}.")
     if backend not in BACKENDS:
         raise ArgumentError(f"backend is {backend!r}. Use one of {', '.join(map(repr, BACKENDS))}.")
-    checkpoint = open_checkpoint(locate(path_or_hub_id, revision))
+    checkpoint = open_for_loading(locate(path_or_hub_id, revision))
     format_name, contents = read_contents(checkpoint)
     plan = make_plan(checkpoint, contents)
     config = plan.architecture.config
@@ -64,6 +66,8 @@ def load(
     chosen = select_backend(backend, wanted, checkpoint_dtype(contents))
     require_room(checkpoint.folder, [*plan.values.values(), *plan.extra_heads.values()], chosen)
     model = _carry_out(plan, chosen)
+    if plan.towers:
+        attach_towers(model, plan.towers, chosen)
     info = ModelInfo(
         name=os.fspath(path_or_hub_id),
         format=format_name,

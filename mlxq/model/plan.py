@@ -17,6 +17,7 @@ from mlxq.model.assembly import MIN_COLUMNS, decoded
 from mlxq.model.config import with_tying
 from mlxq.model.corrections import correct
 from mlxq.model.matching import match
+from mlxq.model.multimodal import TowerWeights, split_off_towers
 from mlxq.model.names import TRANSPOSED_STACKS, renamer
 from mlxq.model.placement import Placement
 from mlxq.model.tracing import Value
@@ -35,15 +36,12 @@ class Plan:
     values: dict[str, Value]
     # A head of its own for an architecture that only knows tied ones, by the embedding's path.
     extra_heads: dict[str, Placement]
+    towers: TowerWeights | None  # of a vision model; the rest of the plan is its decoder
 
 
 def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
-    sources, tensors = dict(contents.packed), {}
-    for name, tensor in contents.plain.items():
-        if _is_matrix(tensor):
-            sources[name] = dense_source(tensor)
-        else:
-            tensors[name] = tensor
+    contents, towers = split_off_towers(checkpoint, contents)
+    sources, tensors = _matrices_and_rest(contents)
 
     config = contents.config
     head = next((source for name, source in sources.items() if name.endswith(_HEAD)), None)
@@ -60,11 +58,12 @@ def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
         sources |= _upright_stacks(sources, text_config(config).get("hidden_size"))
     # A llama4_text with experts is run inside the wrapper, and one without is not.
     is_bare_llama4 = architecture.config["model_type"] == "llama4_text"
+    small = {name: tensor.read() for name, tensor in tensors.items()} | contents.computed
     rename = renamer("" if is_bare_llama4 else architecture.model_type)
     model, values = tracing.sanitize(
         architecture,
         {rename(name): source for name, source in sources.items()},
-        {rename(name): _widened(to_mlx(tensor.read())) for name, tensor in tensors.items()},
+        {rename(name): _widened(to_mlx(values)) for name, values in small.items()},
         lambda source: _widened(decoded(Placement.whole(source), source.shape[-1])),
     )
     for path, module in model.named_modules():
@@ -87,7 +86,19 @@ def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
         if not any(name in shapes for name in placed):
             values = {name: value for name, value in values.items() if name not in placed}
             extra_heads = _head_for_embedding(model, head) if uses_head else {}
-    return Plan(architecture, model, match(architecture, shapes, values), extra_heads)
+    matched = match(architecture, shapes, values, contents.bias_padding)
+    return Plan(architecture, model, matched, extra_heads, towers)
+
+
+def traced(architecture: Architecture, contents: Contents) -> tuple[nn.Module, dict[str, Value]]:
+    """A module that is not a language model, and `contents` under the names that it uses."""
+    sources, tensors = _matrices_and_rest(contents)
+    return tracing.sanitize(
+        architecture,
+        sources,
+        {name: _widened(to_mlx(tensor.read())) for name, tensor in tensors.items()},
+        lambda source: _widened(decoded(Placement.whole(source), source.shape[-1])),
+    )
 
 
 def checkpoint_dtype(contents: Contents) -> mx.Dtype:
@@ -102,6 +113,16 @@ def checkpoint_dtype(contents: Contents) -> mx.Dtype:
         if name in stored or (name in FLOAT_TYPES and not stored):
             return FLOAT_TYPES[name]
     return FLOAT_TYPES[max(stored, key=stored.__getitem__, default="float32")]
+
+
+def _matrices_and_rest(contents: Contents) -> tuple[dict[str, Source], dict[str, Tensor]]:
+    sources, tensors = dict(contents.packed), {}
+    for name, tensor in contents.plain.items():
+        if _is_matrix(tensor):
+            sources[name] = dense_source(tensor)
+        else:
+            tensors[name] = tensor
+    return sources, tensors
 
 
 def _is_matrix(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The token loop: read the prompt into the cache, then run the model once for each token."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,16 +18,28 @@ PREFILL_STEP = 512
 
 
 def generate_tokens(
-    model: nn.Module, prompt: Sequence[int], options: Options, count: float
+    model: nn.Module,
+    prompt: Sequence[int],
+    options: Options,
+    count: float,
+    embed: Callable[[], mx.array] | None = None,
 ) -> Generator[int, None, None]:
-    """Up to `count` tokens. The caller looks for the end of the turn."""
+    """Up to `count` tokens. The caller looks for the end of the turn.
+
+    `embed` gives the embeddings of a prompt that has images.
+    """
+    embeddings = embed() if embed else None
     caches = upstream.make_prompt_cache(model)
     warn_if_none_quantizes(caches, options)
     sampler = Sampler(options, prompt)
 
-    def run(tokens: mx.array) -> mx.array:
+    def run(tokens: mx.array, start: int | None = None) -> mx.array:
+        """`start` is their place in the prompt, if they are part of it."""
+        given = {}
+        if embeddings is not None and start is not None:
+            given["input_embeddings"] = embeddings[None, start : start + len(tokens)]
         try:
-            logits: mx.array = model(tokens[None], cache=caches)
+            logits: mx.array = model(tokens[None], cache=caches, **given)
         except (AttributeError, TypeError, ValueError) as error:
             if not any(hasattr(cache, "bits") for cache in caches):
                 raise
@@ -38,20 +50,20 @@ def generate_tokens(
         quantize_caches(caches, options)
         return logits
 
-    def step(tokens: mx.array) -> tuple[mx.array, mx.array]:
-        logits = run(tokens)[:, -1, :]
+    def step(tokens: mx.array, start: int | None = None) -> tuple[mx.array, mx.array]:
+        logits = run(tokens, start)[:, -1, :]
         token, largest = sampler(logits), logits.max()
         mx.async_eval(token, largest)
         return token, largest
 
     # The logits of these are never evaluated, which saves the head's product.
     for start in range(0, len(prompt) - 1, PREFILL_STEP):
-        run(mx.array(prompt[start : min(start + PREFILL_STEP, len(prompt) - 1)]))
+        run(mx.array(prompt[start : min(start + PREFILL_STEP, len(prompt) - 1)]), start)
         mx.eval([cache.state for cache in caches])
 
     # A GPU is given the next step before this one is read, so that it never waits for Python.
     looks_ahead = mx.default_device() == mx.gpu and info_of(model).backend != "cpu"
-    pending = step(mx.array(prompt[-1:]))
+    pending = step(mx.array(prompt[-1:]), len(prompt) - 1)
     while count > 0:
         count -= 1
         token, largest = pending

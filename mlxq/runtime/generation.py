@@ -3,14 +3,16 @@
 import contextlib
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Literal, Unpack
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.model.info import info_of
 from mlxq.runtime.decoding import generate_tokens
+from mlxq.runtime.images import Images, image_prompt
 from mlxq.runtime.memory import generation_limits, peak_memory
 from mlxq.runtime.options import OptionArguments, Options
 from mlxq.runtime.prompts import Prompt, prompt_tokens
@@ -50,6 +52,8 @@ def stream_generate(
     tokenizer: TokenizerWrapper,
     prompt: Prompt,
     max_tokens: int = 256,
+    *,
+    images: Images | None = None,
     **options: Unpack[OptionArguments],
 ) -> Generator[Chunk, None, None]:
     """Generate a reply, yielding a chunk for each token.
@@ -62,6 +66,8 @@ def stream_generate(
             `[{"role": "user", "content": "Hello"}]`, which goes through the chat template; or
             token ids.
         max_tokens: The most tokens to generate, or -1 to go on until the context is full.
+        images: For a vision model: paths, the bytes of image files, or Pillow images. They go
+            where the prompt says `<image>`, or else before it. They need the `vision` extra.
         temp: The sampling temperature. The default, 0, takes the likeliest token.
         top_p, top_k, min_p: Filters for sampling, applied before the temperature.
         repetition_penalty, presence_penalty, frequency_penalty: For the last 64 tokens.
@@ -74,6 +80,8 @@ def stream_generate(
         MlxqError: At once for a bad option or prompt; while reading, if the logits are not finite.
     """
     settings = Options(max_tokens, **options)
+    if seen := image_prompt(model, tokenizer, prompt, images):
+        return _chunks(model, tokenizer, seen.tokens, settings, seen.embeddings)
     tokens = prompt_tokens(prompt, tokenizer, info_of(model))
     return _chunks(model, tokenizer, tokens, settings)
 
@@ -83,15 +91,21 @@ def generate(
     tokenizer: TokenizerWrapper,
     prompt: Prompt,
     max_tokens: int = 256,
+    *,
+    images: Images | None = None,
     **options: Unpack[OptionArguments],
 ) -> str:
     """Generate a whole reply. The arguments are those of `stream_generate`."""
-    chunks = stream_generate(model, tokenizer, prompt, max_tokens, **options)
+    chunks = stream_generate(model, tokenizer, prompt, max_tokens, images=images, **options)
     return "".join(chunk.text for chunk in chunks)
 
 
 def _chunks(
-    model: nn.Module, tokenizer: TokenizerWrapper, prompt: list[int], options: Options
+    model: nn.Module,
+    tokenizer: TokenizerWrapper,
+    prompt: list[int],
+    options: Options,
+    embed: Callable[[], mx.array] | None = None,
 ) -> Generator[Chunk, None, None]:
     limit = math.inf if options.max_tokens < 0 else options.max_tokens
     if context := info_of(model).context_length:
@@ -100,7 +114,7 @@ def _chunks(
         return
     detokenizer, stops = tokenizer.detokenizer, StopFilter(options.stop_strings)
     known_tokens = len(tokenizer)  # a model's vocabulary may be padded beyond them
-    tokens = generate_tokens(model, prompt, options, limit)
+    tokens = generate_tokens(model, prompt, options, limit, embed)
     with generation_limits(), contextlib.closing(tokens):
         started = time.perf_counter()
         for count, token in enumerate(tokens, 1):

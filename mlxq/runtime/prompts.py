@@ -43,7 +43,7 @@ def prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper, info: ModelInfo) 
 
 
 def _encode(text: str, tokenizer: TokenizerWrapper) -> list[int]:
-    _require_unicode(text)
+    require_unicode(text)
     # Text that has been through a template already begins with the start token.
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     return list(tokenizer.encode(text, add_special_tokens=not has_start))
@@ -65,11 +65,11 @@ def _render(messages: Sequence[Message], tokenizer: TokenizerWrapper, info: Mode
             f"The chat template of {info.name} rejects these messages: {brief(error)}. "
             "Change them, or give plain text (--ignore-chat-template)."
         ) from error
-    _require_unicode(text)
+    require_unicode(text)
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
-def _require_unicode(text: str) -> None:
+def require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,0 +1,97 @@
+"""A vision model's two halves, and a decoder that takes embeddings in place of tokens."""
+
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.checkpoint.folder import Checkpoint, open_checkpoint
+from mlxq.formats.base import Contents
+from mlxq.model.substitution import Mixin, extend
+from mlxq.vision.base import Family
+from mlxq.vision.registry import family_of
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class TowerWeights:
+    """Still in their files."""
+
+    family: Family
+    checkpoint: Checkpoint
+    contents: Contents
+
+
+def open_for_loading(folder: Path) -> Checkpoint:
+    """Towers are read later, when the working directory may be another."""
+    checkpoint = open_checkpoint(folder)
+    if family_of(checkpoint) and not folder.is_absolute():
+        return open_checkpoint(folder.absolute())
+    return checkpoint
+
+
+def split_off_towers(
+    checkpoint: Checkpoint, contents: Contents
+) -> tuple[Contents, TowerWeights | None]:
+    """The contents of the language model alone, and those of the towers if it has any."""
+    family = family_of(checkpoint)
+    if family is None:
+        return contents, None
+
+    def half(items: dict[str, _Item], of_towers: bool) -> dict[str, _Item]:
+        return {
+            name if of_towers else name.removeprefix(family.decoder_prefix): item
+            for name, item in items.items()
+            if bool(family.tower_tensors.match(name)) == of_towers
+        }
+
+    decoder, towers = (
+        replace(contents, packed=half(contents.packed, side), plain=half(contents.plain, side))
+        for side in (False, True)
+    )
+    decoder.config = family.decoder_config(contents.config)
+    return decoder, TowerWeights(family, checkpoint, towers)
+
+
+def accept_embeddings(model: nn.Module, embedding_path: str) -> None:
+    """Gives this one model the `input_embeddings` argument that only some of mlx-lm's have."""
+    if "input_embeddings" not in inspect.signature(model.__call__).parameters:
+        extend(model, _TakesEmbeddings)
+        model.embedding_path = embedding_path
+
+
+class _TakesEmbeddings(Mixin):
+    embedding_path: str
+
+    def __call__(
+        self, inputs: mx.array, cache: Any = None, input_embeddings: mx.array | None = None
+    ) -> Any:
+        if input_embeddings is None:
+            return super().__call__(inputs, cache=cache)
+        path = self.embedding_path.split(".")
+        return _with_embeddings(self, path, input_embeddings)(inputs, cache)
+
+
+class _Given:
+    """Stands in for an embedding."""
+
+    def __init__(self, embedding: nn.Module, values: mx.array) -> None:
+        self.as_linear, self._values = embedding.as_linear, values
+
+    def __call__(self, ids: mx.array) -> mx.array:
+        return self._values
+
+
+def _with_embeddings(module: nn.Module, path: list[str], values: mx.array) -> Any:
+    """A shallow copy along `path`, because other threads may be running the model itself."""
+    if not path:
+        return _Given(module, values)
+    copy = type(module).__new__(type(module))
+    vars(copy).update(vars(module))
+    dict.update(copy, module)
+    copy[path[0]] = _with_embeddings(module[path[0]], path[1:], values)
+    return copy

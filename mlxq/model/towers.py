@@ -1,0 +1,152 @@
+"""A model's vision towers, which are read when the first image comes."""
+
+import itertools
+import os
+import threading
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+
+from mlxq.backends.base import Backend, Use
+from mlxq.checkpoint.folder import open_checkpoint
+from mlxq.checkpoint.hub import locate, peek_config
+from mlxq.errors import CheckpointError, MlxqError, brief
+from mlxq.model.architecture import Architecture, parameter_shapes
+from mlxq.model.assembly import fill_model, make_layer
+from mlxq.model.info import info_of
+from mlxq.model.matching import match
+from mlxq.model.memory import require_room
+from mlxq.model.multimodal import TowerWeights, accept_embeddings
+from mlxq.model.plan import traced
+from mlxq.model.substitution import substitute
+from mlxq.vision.registry import candidates, family_of, text_only
+
+_ATTRIBUTE = "_mlxq_towers"
+_LOADING = threading.Lock()
+
+
+class Towers:
+    """Kept beside a model's parameters, not among them."""
+
+    def __init__(self, weights: TowerWeights, backend: Backend) -> None:
+        self.family, self.config = weights.family, weights.contents.config
+        self._weights, self._backend = weights, backend
+        self._files = {
+            path: _version(path) for path in {t.path for t in weights.checkpoint.tensors.values()}
+        }
+        self._module: nn.Module | None = None
+
+    def loaded(self) -> nn.Module:
+        with _LOADING:
+            if self._module is None:
+                self._require_same_files()
+                self._module = _load(self._weights, self._backend)
+            return self._module
+
+    def _require_same_files(self) -> None:
+        for path, version in self._files.items():
+            if _version(path) != version:
+                raise CheckpointError(
+                    f"{path} has changed or gone since the model was loaded, and its vision "
+                    "weights are read with the first image. Load the model again."
+                )
+
+
+def attach_towers(model: nn.Module, weights: TowerWeights, backend: Backend) -> None:
+    accept_embeddings(model, weights.family.embedding)
+    setattr(model, _ATTRIBUTE, Towers(weights, backend))
+
+
+def towers_of(model: nn.Module) -> Towers:
+    towers: Towers | None = getattr(model, _ATTRIBUTE, None)
+    if towers is None:
+        raise text_only(info_of(model).name)
+    return towers
+
+
+def refuse_text_only(path_or_hub_id: str, revision: str | None) -> None:
+    """Before any weights are fetched or read. A model that passes may still be refused later."""
+    if os.path.exists(os.path.expanduser(path_or_hub_id)):
+        if family_of(open_checkpoint(locate(path_or_hub_id, revision))) is None:
+            raise text_only(path_or_hub_id)
+    elif (config := peek_config(path_or_hub_id, revision)) and not candidates(config):
+        raise text_only(path_or_hub_id)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _load(weights: TowerWeights, backend: Backend) -> nn.Module:
+    folder, contents = weights.checkpoint.folder, weights.contents
+    if not contents.packed and not contents.plain:
+        raise CheckpointError(
+            f"{folder} was saved without its vision weights. Use a complete copy for images."
+        )
+    architecture = _TowerArchitecture(weights)
+    module, values = traced(architecture, contents)
+    shapes = parameter_shapes(module)
+    for name, value in values.items():
+        # A convolution is [O, I, h, w] from PyTorch, and [O, h, w, I] from MLX.
+        if isinstance(value, mx.array) and value.ndim == 4 and value.shape != shapes.get(name):
+            values[name] = value.transpose(0, 2, 3, 1)
+    values = match(architecture, shapes, values)
+    require_room(folder, values.values(), backend)
+    fill_model(module, values, backend)
+    convolutions = [
+        (path, Convolution(layer, backend))
+        for path, layer in module.named_modules()
+        if type(layer) is nn.Conv2d and layer.groups == 1 and layer.dilation in (1, (1, 1))
+    ]
+    module.update_modules(tree_unflatten(convolutions))
+    substitute(module, backend.substitutes())
+    module.eval()
+    mx.eval(module.state)  # an array that is still lazy fails on any other thread
+    mx.clear_cache()
+    return module
+
+
+class _TowerArchitecture(Architecture):
+    def __init__(self, weights: TowerWeights) -> None:
+        self.config, self.config_path = weights.contents.config, weights.checkpoint.config_path
+        self.model_type, self._build = weights.family.title, weights.family.towers
+
+    def build(self) -> nn.Module:
+        try:
+            return self._build(self.config)
+        except MlxqError:
+            raise
+        except Exception as error:  # a wrong value can fail anywhere in the constructor
+            raise CheckpointError(
+                f"{self.config_path} does not describe the vision towers of {self.model_type}: "
+                f"{brief(error)}. Compare it with the original model's config.json."
+            ) from error
+
+
+class Convolution(nn.Module):
+    """`nn.Conv2d` as the backend's product with each window: MLX's own is very slow on a CPU."""
+
+    def __init__(self, original: nn.Conv2d, backend: Backend) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        outputs, *self._window, _ = original.weight.shape
+        self._stride, self._padding = original.stride, original.padding
+        matrix = original.weight.reshape(outputs, -1)
+        self.linear = make_layer(matrix, Use.LINEAR, matrix.shape[1], backend)
+        if "bias" in original:
+            self.linear.bias = original.bias
+
+    def __call__(self, x: mx.array) -> mx.array:
+        x = mx.pad(x, [(0, 0), *((side, side) for side in self._padding), (0, 0)])
+        (height, width), (down, across) = self._window, self._stride
+        rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
+        taps = [
+            x[:, top : top + rows : down, left : left + columns : across]
+            for top, left in itertools.product(range(height), range(width))
+        ]
+        return self.linear(mx.concatenate(taps, axis=-1))

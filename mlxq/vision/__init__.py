@@ -1,0 +1,1 @@
+"""Vision models: reading images, and what each family of models does with them."""

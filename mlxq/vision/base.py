@@ -1,0 +1,42 @@
+"""What a family of vision models provides. None of it needs the extra until an image comes."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import mlx.nn as nn
+
+from mlxq.upstream import TokenizerWrapper
+
+Config = dict[str, Any]
+Conversation = str | Sequence[Mapping[str, Any]]
+
+
+class Views(Protocol):
+    """One image, cut and scaled for the towers."""
+
+    @property
+    def token_count(self) -> int: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    title: str
+    # In lower case. Other models may share one, so `recognises` has the last word.
+    model_types: tuple[str, ...]
+    recognises: Callable[[Config, Collection[str]], bool]  # given the tensors' names
+
+    # Tensors with these names are the towers'. A model that is given only text never reads them.
+    tower_tensors: re.Pattern[str]
+    # The rest make one of mlx-lm's models, once `decoder_prefix` is taken off their names.
+    decoder_config: Callable[[Config], Config]
+    decoder_prefix: str = ""
+    embedding: str = "model.embed_tokens"
+
+    # A module without weights, from `Views` to `[token_count, width]`. It may have a `sanitize`.
+    towers: Callable[[Config], nn.Module]
+    views: Callable[[Any], Views]  # of a Pillow image in RGB
+    image_token: str
+    # For a number of images, the token ids before, between and after them.
+    text_around_images: Callable[[Conversation, int, TokenizerWrapper, Config], list[list[int]]]
