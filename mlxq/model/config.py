@@ -143,7 +143,8 @@ def normalised(config: Config, fields: Collection[str] | None) -> Config:
     """`fields` are the keys that the architecture reads; None if they are not known."""
     config = {key: _with_infinities(value) for key, value in config.items()}
     if isinstance(nested := config.get("text_config"), dict):
-        config["text_config"] = normalised(nested, None)
+        implied = {"model_type": f"{config.get('model_type')}_text"}
+        config["text_config"] = normalised(implied | nested, None)
         if "vocab_size" in nested:  # Gemma's wrappers overwrite it with their own
             config["vocab_size"] = nested["vocab_size"]
         return config

@@ -15,7 +15,7 @@ import mlx.nn as nn
 from mlxq import upstream
 from mlxq.checkpoint.folder import text_config
 from mlxq.model.architecture import Architecture, parameter_shapes
-from mlxq.model.config import SLIDING, Config
+from mlxq.model.config import SLIDING, Config, rope_type
 from mlxq.model.rotary import correct_scaling
 from mlxq.model.substitution import Mixin, extend, rebind
 
@@ -27,6 +27,18 @@ _ASSUMED: dict[str, Any] = {
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
     "use_bidirectional_attention": False,
+}
+# The same for one architecture, whether or not it has the field.
+_ASSUMED_BY: dict[str, dict[str, Any]] = {
+    # Its sanitize folds multipliers into weights, and not into their biases.
+    "falcon_h1": dict.fromkeys(
+        ("attention_bias", "mamba_proj_bias", "mlp_bias", "projectors_bias"), False
+    ),
+    # Otherwise transformers interleaves q, k and v by head.
+    "gpt_bigcode": {"multi_query": True},
+    "gpt_oss": {"swiglu_alpha": 1.702, "swiglu_limit": 7},
+    "qwen2_moe": {"norm_topk_prob": False},
+    "recurrent_gemma": {"partial_rotary_factor": 0.5},
 }
 _SHARED = ("k_proj", "v_proj", "k_norm")
 _ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "mlp_hidden_act")
@@ -49,6 +61,7 @@ def correct(architecture: Architecture, model: nn.Module, tensors: dict[str, Any
         for correction in _CORRECTIONS.get(architecture.text_type, ()):
             correction(model, config)
         correct_scaling(model, config)
+        _follow_biases(model, config, tensors)
         _add_router_biases(model, tensors)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise architecture.unusable(error) from error
@@ -65,13 +78,16 @@ def _refuse_what_is_ignored(architecture: Architecture, model: nn.Module, config
         if dataclasses.is_dataclass(member)
         for field in dataclasses.fields(member)
     }
-    for key, assumed in _ASSUMED.items():
+    assumed = {key: value for key, value in _ASSUMED.items() if key not in fields}
+    assumed |= _ASSUMED_BY.get(architecture.text_type, {})
+    if architecture.config["model_type"] == "llama4" and config.get("no_rope_layers"):
+        assumed["no_rope_layers"] = [int(i % 4 != 3) for i in range(len(model.layers))]
+    if architecture.text_type == "minicpm3" and rope_type(config) != "longrope":
+        assumed["rope_scaling"] = {}
+    for key, value in assumed.items():
         # Gemma 4 says "vision" where only images are seen from both sides.
-        if key not in fields and config.get(key) not in (assumed, None, "vision"):
+        if config.get(key) not in (value, None, "vision"):
             raise architecture.unsupported(key, config[key])
-    # Without multi-query attention, transformers interleaves q, k and v by head.
-    if architecture.text_type == "gpt_bigcode" and config.get("multi_query") is False:
-        raise architecture.unsupported("multi_query", False)
     key = next((key for key in _ACTIVATION_KEYS if isinstance(config.get(key), str)), "")
     if key and key not in fields:
         stated = config[key].lower()
@@ -85,6 +101,20 @@ def _refuse_what_is_ignored(architecture: Architecture, model: nn.Module, config
         )
         if not any(sign in code.lower() for sign in signs):
             raise architecture.unsupported(key, config[key])
+
+
+def _follow_biases(model: nn.Module, config: Config, tensors: Mapping[str, Any]) -> None:
+    """Many classes ignore keys like `attention_bias`. Where there is one, the tensors decide."""
+    stated = {
+        value for key, value in config.items() if key.endswith("_bias") and type(value) is bool
+    }
+    for path, module in model.named_modules():
+        if type(module) is nn.Linear and f"{path}.weight" in tensors:
+            if f"{path}.bias" not in tensors:
+                if False in stated:
+                    module.pop("bias", None)
+            elif True in stated and "bias" not in module:
+                module.bias = mx.zeros(module.weight.shape[0])
 
 
 def _having(model: nn.Module, child: str) -> list[Any]:
@@ -243,6 +273,7 @@ _CORRECTIONS: dict[str, tuple[Callable[[nn.Module, Config], None], ...]] = {
     "gemma": (_stated_gelu,),
     "gemma2": (_slide,),
     "gemma3_text": (_unrounded_embedding_scale,),
+    "gemma3n": (_share_keys,),
     "gemma3n_text": (_share_keys,),
     "glm": (_partial_rotary,),
     "gpt2": (_stated_gelu,),

@@ -40,7 +40,10 @@ _SPELLINGS = (
 
 
 def match(
-    architecture: Architecture, shapes: Mapping[str, Shape], values: Mapping[str, Value]
+    architecture: Architecture,
+    shapes: Mapping[str, Shape],
+    values: Mapping[str, Value],
+    bias_padding: int = 1,
 ) -> dict[str, Value]:
     """A value of the right shape for each of `shapes`, using up all of `values`."""
     values = _rejoined(shapes, values)
@@ -53,6 +56,11 @@ def match(
         if (value := spare.take(key, wanted[key])) is not None:
             found[name] = value
     _require_complete(architecture, shapes.keys() - found.keys(), spare.names())
+    for name, value in found.items():
+        if name.endswith(".bias") and isinstance(value, mx.array) and value.ndim and shapes[name]:
+            length = shapes[name][-1]
+            if value.shape[-1] == round_up(length, bias_padding):
+                found[name] = value[..., :length]
     return {name: _fitted(architecture, name, found[name], shapes[name]) for name in shapes}
 
 

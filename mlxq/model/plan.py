@@ -93,10 +93,11 @@ def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
 def traced(architecture: Architecture, contents: Contents) -> tuple[nn.Module, dict[str, Value]]:
     """A module that is not a language model, and `contents` under the names that it uses."""
     sources, tensors = _matrices_and_rest(contents)
+    small = {name: tensor.read() for name, tensor in tensors.items()} | contents.computed
     return tracing.sanitize(
         architecture,
         sources,
-        {name: _widened(to_mlx(tensor.read())) for name, tensor in tensors.items()},
+        {name: _widened(to_mlx(values)) for name, values in small.items()},
         lambda source: _widened(decoded(Placement.whole(source), source.shape[-1])),
     )
 
