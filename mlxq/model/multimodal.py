@@ -50,7 +50,12 @@ def split_off_towers(
         }
 
     decoder, towers = (
-        replace(contents, packed=half(contents.packed, side), plain=half(contents.plain, side))
+        replace(
+            contents,
+            packed=half(contents.packed, side),
+            plain=half(contents.plain, side),
+            computed=half(contents.computed, side),
+        )
         for side in (False, True)
     )
     decoder.config = family.decoder_config(contents.config)

@@ -96,7 +96,7 @@ def _load(weights: TowerWeights, backend: Backend) -> nn.Module:
         # A convolution is [O, I, h, w] from PyTorch, and [O, h, w, I] from MLX.
         if isinstance(value, mx.array) and value.ndim == 4 and value.shape != shapes.get(name):
             values[name] = value.transpose(0, 2, 3, 1)
-    values = match(architecture, shapes, values)
+    values = match(architecture, shapes, values, contents.bias_padding)
     require_room(folder, values.values(), backend)
     fill_model(module, values, backend)
     convolutions = [

@@ -1,7 +1,7 @@
 """The token loop: read the prompt into the cache, then run the model once for each token."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,7 +19,7 @@ PREFILL_STEP = 512
 
 def generate_tokens(
     model: nn.Module,
-    prompt: Sequence[int],
+    prompt: list[int],
     options: Options,
     count: float,
     embed: Callable[[], mx.array] | None = None,
