@@ -11,6 +11,7 @@ import pytest
 from architectures.weights import TOKENS, random_weights
 from mlx.utils import tree_flatten
 from mlx_lm import utils
+from mlx_lm.models import phi3small
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 from safetensors.numpy import save_file
 
@@ -202,6 +203,28 @@ def test_setting_that_would_be_ignored_is_refused(name, key, value, tmp_path):
     case.config[key] = value
     with pytest.raises(UnsupportedError, match=f"config.json sets {key} to"):
         case.load()
+
+
+def test_phi3small_prompt_gives_what_mlx_lm_gives_token_by_token(tmp_path):
+    case = Case("mistral", tmp_path)
+    case.config |= {
+        "model_type": "phi3small",
+        "dense_attention_every_n_layers": 2,
+        "ff_intermediate_size": 96,
+        "gegelu_limit": 20.0,
+        "layer_norm_epsilon": 1e-5,
+        "hidden_act": "gegelu",
+        "vocab_size": 100352,  # the class blanks fixed token ids
+        "num_hidden_layers": 2,
+    }
+    original = phi3small.Model(phi3small.ModelArgs.from_dict(case.config))
+    case.weights = {key: np.array(value) for key, value in tree_flatten(original.parameters())}
+    caches = make_prompt_cache(original)
+    expected = mx.concatenate(
+        [original(mx.array([[token]]), cache=caches)[0] for token in TOKENS[:4]]
+    )
+    logits = case.load()(mx.array([TOKENS[:4]]))[0]
+    assert error(logits[:, :64], np.array(expected[:, :64])) < TOLERANCE
 
 
 def test_unknown_scaling_is_refused_by_a_class_that_ignores_scaling(tmp_path):

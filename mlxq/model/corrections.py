@@ -172,6 +172,21 @@ def _unrounded_embedding_scale(model: nn.Module, config: Config) -> None:
         rebind(owner, {"mx": SimpleNamespace(**vars(mx) | {"bfloat16": mx.float32})})
 
 
+class _AdditiveMask(Mixin):
+    """Phi-3-small adds a mask of booleans to its scores, which lets a token see later ones."""
+
+    def _block_sparse_attention(self, q: Any, k: Any, v: Any, scale: float, mask: Any) -> Any:
+        if mask is not None:
+            mask = mx.where(mask, 0, mx.finfo(q.dtype).min).astype(q.dtype)
+            mask = mask[:, None] if mask.ndim == 4 else mask
+        return super()._block_sparse_attention(q, k, v, scale, mask)  # type: ignore[misc]
+
+
+def _mask_sparse_attention(model: nn.Module, config: Config) -> None:
+    for attention in _having(model, "query_key_value"):
+        extend(attention, _AdditiveMask)
+
+
 def _norm_epsilon(model: nn.Module, config: Config) -> None:
     for module in model.modules():
         if isinstance(module, nn.RMSNorm):
@@ -289,6 +304,7 @@ _CORRECTIONS: dict[str, tuple[Callable[[nn.Module, Config], None], ...]] = {
     "olmo3": (_sliding_theta,),
     "phi": (_stated_gelu,),
     "phi3": (_slide,),
+    "phi3small": (_mask_sparse_attention,),
     "phimoe": (_slide,),
     "qwen2": (_slide,),
     "qwen2_moe": (_slide,),
