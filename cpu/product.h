@@ -25,6 +25,11 @@ struct Shape {
         may_round(call.numbers[5]) {}
 };
 
+inline int64_t expert_of(const Call& call, const Shape& shape, int64_t product) {
+  const auto* indices = static_cast<const uint32_t*>(call.inputs[1].data);
+  return shape.experts == 1 ? 0 : std::min<int64_t>(indices[product], shape.experts - 1);
+}
+
 // Up to kMostProducts products with one expert, over up to TaskRows of its rows.
 constexpr int kMostProducts = 96;
 
@@ -40,19 +45,16 @@ struct Task {
 template <int TaskRows, class Multiply>
 void run_tasks(const Call& call, const Shape& shape, Multiply multiply) {
   const Tensor& y = call.outputs[0];
-  const auto* indices = static_cast<const uint32_t*>(call.inputs[1].data);
-  const auto expert_of = [&](int64_t product) {
-    return shape.experts == 1 ? 0 : std::min<int64_t>(indices[product], shape.experts - 1);
-  };
+  const auto expert_for = [&](int64_t product) { return expert_of(call, shape, product); };
   std::vector<int64_t> order(y.size() / shape.rows);
   std::iota(order.begin(), order.end(), 0);
   if (shape.experts > 1) {
     std::stable_sort(order.begin(), order.end(),
-                     [&](int64_t a, int64_t b) { return expert_of(a) < expert_of(b); });
+                     [&](int64_t a, int64_t b) { return expert_for(a) < expert_for(b); });
   }
   std::vector<Task> batches;
   for (const int64_t& product : order) {
-    const int64_t expert = expert_of(product);
+    const int64_t expert = expert_for(product);
     if (batches.empty() || batches.back().expert != expert ||
         batches.back().count == kMostProducts) {
       batches.push_back({expert, 0, 0, &product, 0});

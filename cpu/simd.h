@@ -37,6 +37,19 @@ typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
+// Makes the compiler compute `value` here. Left alone, it regroups long unrolled chains until it
+// runs out of registers.
+template <class Vector>
+INLINE void settle(Vector& value) {
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+  __asm__ volatile("" : "+v"(value));
+#elif defined(ISA_NEON)
+  __asm__ volatile("" : "+w"(value));
+#else
+  (void)value;
+#endif
+}
+
 // Calls body(i) for each i below N, with i a compile-time constant.
 template <class Body, int... I>
 INLINE void unrolled_over(Body& body, std::integer_sequence<int, I...>) {
@@ -215,7 +228,7 @@ struct ByteDot {
     } else {
       sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, inputs));
     }
-    __asm__("" : "+x"(sum));  // or the compiler regroups the additions and runs out of registers
+    settle(sum);
     return sum;
   }
   static INLINE Ints finish(Ints sum) { return Bits > 4 ? sum : widen((__m256i)sum); }

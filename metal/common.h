@@ -16,9 +16,11 @@
 #define DIM_EXPERTS 3
 #define DIM_SCHEME 4
 
-// The `batch` input: how many products there are, and how many in turn share one row of x.
+// The `batch` input: how many products there are, how many in turn share one row of x, and how
+// many parts their inputs are divided into.
 #define BATCH_COUNT 0
 #define BATCH_REPEAT 1
+#define BATCH_SPLITS 2
 
 // A chunk's weight i is (chunk_code(chunk, i) * code_unit(i) - zero) * scale + bias.
 struct Factors {

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from mlxq.arrays import HostArray
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import FLOATS, Tensor
 from mlxq.schemes.base import Matrix
@@ -27,12 +28,25 @@ class Source:
     rows_are_outputs: bool = False
     # Both axes may exceed the layer's, up to a multiple of this.
     padded_to: int = 1
+    # Rows are rotated together in blocks of this many, and cannot be read apart.
+    row_block: int = 1
     # For bytes that fit several widths: this weight at the width that the model asks for.
     with_columns: Callable[[int], "Source | None"] | None = None
 
     @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
+
+    def selected(self, rows: HostArray) -> "Source":
+        """A matrix of just these rows."""
+
+        def read(start: int, stop: int) -> Matrix:
+            wanted = rows[start:stop]
+            first, last = (int(wanted.min()), int(wanted.max()) + 1) if wanted.size else (0, 0)
+            return self.read(first, last).take(wanted - first)
+
+        nbytes = self.nbytes * rows.size // self.row_count
+        return replace(self, shape=(rows.size, self.shape[-1]), nbytes=nbytes, read=read)
 
 
 @dataclass
@@ -42,6 +56,10 @@ class Contents:
     config: dict[str, Any]
     packed: dict[str, Source] = field(default_factory=dict)
     plain: dict[str, Tensor] = field(default_factory=dict)
+    # Small tensors that the format had to work out.
+    computed: dict[str, HostArray] = field(default_factory=dict)
+    # Biases may be longer than their layer, up to a multiple of this.
+    bias_padding: int = 1
     # Linear layers to which the producer gave a bias that the architecture may not have.
     added_biases: set[str] = field(default_factory=set)
 

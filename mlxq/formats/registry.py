@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.errors import UnsupportedError
-from mlxq.formats import gptq, jq4, mlx_native, uniform, unquantized
+from mlxq.formats import exl3, gptq, jq4, mlx_native, paddle, uniform, unquantized
 from mlxq.formats.base import Contents, Format
 from mlxq.formats.leftovers import without_leftovers
 
@@ -12,6 +12,8 @@ from mlxq.formats.leftovers import without_leftovers
 FORMATS: tuple[Format, ...] = (
     jq4.FORMAT,
     *gptq.FORMATS,
+    exl3.FORMAT,
+    paddle.FORMAT,
     uniform.FORMAT,
     mlx_native.FORMAT,
     unquantized.FORMAT,

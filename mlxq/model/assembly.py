@@ -7,15 +7,17 @@ import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
 from mlxq import upstream
-from mlxq.arrays import host_view, narrowed, to_mlx
+from mlxq.arrays import host_view, narrowed, round_up, to_mlx
 from mlxq.backends.base import Backend, Use
 from mlxq.backends.reference import ReferenceBackend
+from mlxq.formats.base import Source
 from mlxq.model.architecture import parameter_shapes
-from mlxq.model.layers import JoinedLayer, Layer, MixedExperts, PackedEmbedding, PackedLayer
+from mlxq.model.composites import JoinedLayer, MixedExperts, SharedProduct, SomeOutputs
+from mlxq.model.layers import Layer, PackedEmbedding, PackedLayer
 from mlxq.model.placement import Placement, Run, Runs, row_count
 from mlxq.model.reading import dense_matrix, read_weight
 from mlxq.model.tracing import Value
-from mlxq.schemes.base import Matrix, Weight
+from mlxq.schemes.base import INPUT_STEP, Weight
 from mlxq.schemes.dense import Dense
 
 # By exact type: a subclass may compute something else.
@@ -33,6 +35,7 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
     modules = dict(model.named_modules())
     shapes = parameter_shapes(model)
     may_cast = getattr(model, "cast_predicate", None) or (lambda name: True)
+    maker = _LayerMaker(backend)
     layers: dict[str, Layer] = {}
     parameters = {}
     for name in list(values):
@@ -40,7 +43,7 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
         path, _, role = name.rpartition(".")
         use = _USES.get(type(modules.get(path))) if role == "weight" else None
         if use and shapes[name][-1] >= MIN_COLUMNS:
-            layers[path] = make_layer(value, use, shapes[name][-1], backend)
+            layers[path] = maker.make(value, use, shapes[name][-1])
         else:
             array = decoded(value, shapes[name][-1]) if isinstance(value, Placement) else value
             if mx.issubdtype(array.dtype, mx.floating):
@@ -55,77 +58,99 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
 
 
 def make_layer(value: Value, use: Use, inputs: int, backend: Backend) -> Layer:
-    if use is Use.EMBEDDING:
-        if isinstance(value, Placement) and not _serves_lookups(value, inputs):
-            value = decoded(value, inputs)
-        if isinstance(value, Placement):
-            weight = read_weight(value.matrices, backend)
-        else:
-            weight = _dense_weight(value)
-        return PackedEmbedding(backend.prepare(weight, use), backend.dtype)
-    if not isinstance(value, Placement):
-        return PackedLayer(backend.prepare(_dense_weight(value), use), inputs)
-
-    def stack(experts: Sequence[Sequence[Runs]]) -> Layer:
-        parts = [
-            PackedLayer(backend.prepare(read_weight(part, backend), use), inputs)
-            for part in zip(*experts, strict=True)
-        ]
-        return parts[0] if len(parts) == 1 else JoinedLayer(parts)
-
-    experts = [_uniform_parts(runs) for runs in value.matrices]
-    alike: dict[Hashable, list[int]] = {}
-    for index, parts in enumerate(experts):
-        kind = tuple((layout, row_count(runs)) for layout, runs in parts)
-        alike.setdefault(kind, []).append(index)
-    members = list(alike.values())
-    stacks = [stack([[runs for _, runs in experts[index]] for index in own]) for own in members]
-    return stacks[0] if len(stacks) == 1 else MixedExperts(stacks, members)
+    return _LayerMaker(backend).make(value, use, inputs)
 
 
 def decoded(placement: Placement, inputs: int) -> mx.array:
     """The placed weight as an ordinary array: float32, unless it is stored dense."""
 
-    def matrix(runs: Runs) -> mx.array:
-        weights = [
-            read_weight([part], ReferenceBackend(mx.float32)) for _, part in _uniform_parts(runs)
-        ]
-        return mx.concatenate(
-            [
-                w.arrays["codes"] if isinstance(w.encoding, Dense) else dense_matrix(w, inputs)
-                for w in weights
-            ]
-        )
+    def part(runs: Runs) -> mx.array:
+        if _cuts_a_block(runs[0]):
+            return decoded(Placement.whole(runs[0].source), inputs)[_index(runs[0])]
+        weight = read_weight([runs], ReferenceBackend(mx.float32))
+        if isinstance(weight.encoding, Dense) and not weight.shared:
+            return weight.arrays["codes"]
+        return dense_matrix(weight, inputs)
 
-    matrices = [matrix(runs) for runs in placement.matrices]
+    matrices = [
+        mx.concatenate([part(runs) for _, runs in _uniform_parts(matrix)])
+        for matrix in placement.matrices
+    ]
     return mx.stack(matrices) if placement.stacked else matrices[0]
 
 
-def _layout(run: Run) -> Matrix:
-    return run.source.read(0, 0)
+class _LayerMaker:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._shared: dict[Source, SharedProduct] = {}
+
+    def make(self, value: Value, use: Use, inputs: int) -> Layer:
+        if isinstance(value, Placement) and not _can_stay_packed(value, use):
+            value = decoded(value, inputs)
+        if not isinstance(value, Placement):
+            return self._single(_dense_weight(value), use, inputs)
+
+        experts = [_uniform_parts(runs) for runs in value.matrices]
+        alike: dict[Hashable, list[int]] = {}
+        for index, parts in enumerate(experts):
+            kind = tuple((layout, row_count(runs)) for layout, runs in parts)
+            alike.setdefault(kind, []).append(index)
+        stacks = []
+        for members in alike.values():
+            by_part = zip(*([runs for _, runs in experts[i]] for i in members), strict=True)
+            layers = [self._part(matrices, use, inputs) for matrices in by_part]
+            stacks.append(layers[0] if len(layers) == 1 else JoinedLayer(layers))
+        return stacks[0] if len(stacks) == 1 else MixedExperts(stacks, list(alike.values()))
+
+    def _part(self, matrices: Sequence[Runs], use: Use, inputs: int) -> Layer:
+        run = matrices[0][0]
+        if not _cuts_a_block(run):
+            return self._single(read_weight(matrices, self._backend), use, inputs)
+        if run.source not in self._shared:
+            whole = self.make(Placement.whole(run.source), use, inputs)
+            self._shared[run.source] = SharedProduct(whole)
+        return SomeOutputs(self._shared[run.source], _index(run))
+
+    def _single(self, weight: Weight, use: Use, inputs: int) -> Layer:
+        product = self._backend.prepare(weight, use)
+        if use is Use.EMBEDDING:
+            return PackedEmbedding(product, inputs, self._backend.dtype)
+        return PackedLayer(product, inputs)
+
+
+def _cuts_a_block(run: Run) -> bool:
+    """Whether `run` is only part of a source whose rows are rotated together."""
+    block, rows = run.source.row_block, run.rows
+    is_whole = isinstance(rows, range) and rows.start == 0
+    return block > 1 and not (is_whole and round_up(len(rows), block) == run.source.row_count)
+
+
+def _index(run: Run) -> slice | mx.array:
+    rows = run.rows
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else mx.array(rows)
 
 
 def _uniform_parts(runs: Runs) -> list[tuple[Hashable, Runs]]:
     """`runs` in the fewest consecutive groups that can each be one weight, with their layouts."""
     parts: list[tuple[Hashable, Runs]] = []
     for run in runs:
-        matrix = _layout(run)
-        if (
-            parts
-            and parts[-1][0] == matrix.layout
-            and (not matrix.shared or parts[-1][1][-1].source is run.source)
-        ):
+        matrix = run.source.read(0, 0)
+        continues = parts and parts[-1][0] == matrix.layout and run.source.row_block == 1
+        if continues and (not matrix.shared or parts[-1][1][-1].source is run.source):
             parts[-1] = (matrix.layout, (*parts[-1][1], run))
         else:
             parts.append((matrix.layout, (run,)))
     return parts
 
 
-def _serves_lookups(placement: Placement, inputs: int) -> bool:
-    runs = placement.matrices[0]
-    matrix = _layout(runs[0])
-    plain_rows = matrix.columns == inputs and not matrix.shared and matrix.encoding.row_block == 1
-    return plain_rows and len(_uniform_parts(runs)) == 1
+def _can_stay_packed(placement: Placement, use: Use) -> bool:
+    if use is Use.EMBEDDING:
+        runs = placement.matrices[0]
+        has_input_step = not INPUT_STEP.isdisjoint(runs[0].source.read(0, 0).shared)
+        is_rotated = runs[0].source.row_block > 1
+        return not has_input_step and not is_rotated and len(_uniform_parts(runs)) == 1
+    runs = sum(placement.matrices, ())
+    return use is Use.LINEAR or not any(map(_cuts_a_block, runs))
 
 
 def _dense_weight(array: mx.array) -> Weight:

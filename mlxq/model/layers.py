@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.backends.base import Product
-from mlxq.schemes.base import FACTOR, ORDER
+from mlxq.schemes.base import FACTOR, INPUT_STEP, ORDER, SHIFT
 from mlxq.schemes.dense import Dense
 
 
@@ -42,11 +42,11 @@ class PackedLayer(Layer):
         super().__init__()
         weight = product.weight
         self.product, self.input_dims, self.output_dims = product, inputs, weight.rows
-        if isinstance(weight.encoding, Dense):
+        self._has_input_step = weight.columns != inputs or not INPUT_STEP.isdisjoint(weight.shared)
+        if isinstance(weight.encoding, Dense) and not self._has_input_step:
             self["weight"] = weight.arrays["codes"]
         else:
             self |= weight.arrays | weight.shared
-        self._has_input_step = weight.columns != inputs or ORDER in self or FACTOR in self
         self.freeze()
 
     def _extra_repr(self) -> str:
@@ -80,8 +80,12 @@ class PackedLayer(Layer):
         return self.product.multiply_experts(x, indices.astype(mx.uint32), is_sorted)
 
     def _input_step(self, x: mx.array, expert: int | mx.array) -> mx.array:
+        dtype = x.dtype
+        if SHIFT in self:
+            x = x + self[SHIFT][expert]
         if FACTOR in self:
-            x = (x * self[FACTOR][expert]).astype(x.dtype)
+            x = x * self[FACTOR][expert]
+        x = x.astype(dtype)
         columns = self.product.weight.columns
         if columns != self.input_dims:  # ORDER's padding points at the first of these zeros
             x = mx.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, columns - self.input_dims)])
@@ -99,8 +103,8 @@ class PackedLayer(Layer):
 class PackedEmbedding(PackedLayer):
     """`head`, if it is set, serves `as_linear` for an architecture that always ties its head."""
 
-    def __init__(self, product: Product, dtype: mx.Dtype) -> None:
-        super().__init__(product, product.weight.columns)
+    def __init__(self, product: Product, inputs: int, dtype: mx.Dtype) -> None:
+        super().__init__(product, inputs)
         self.dtype = dtype
 
     @property
@@ -112,45 +116,9 @@ class PackedEmbedding(PackedLayer):
     def __call__(self, ids: mx.array) -> mx.array:  # type: ignore[override]
         if not ids.size:
             return mx.zeros((*ids.shape, self.input_dims), self.dtype)
-        return self.product.look_up(ids.astype(mx.uint32), self.dtype)
+        rows = self.product.look_up(ids.astype(mx.uint32), self.dtype)
+        return rows[..., : self.input_dims] if self._has_input_step else rows
 
     def as_linear(self, x: mx.array) -> mx.array:
         y: mx.array = self["head"](x) if "head" in self else self.project(x)
         return y
-
-
-class JoinedLayer(Layer):
-    """Parts whose outputs lie side by side, and whose encodings keep them from being one weight."""
-
-    def __init__(self, parts: Sequence[Layer]) -> None:
-        super().__init__()
-        self.parts = list(parts)
-
-    def project(self, x: mx.array) -> mx.array:
-        return mx.concatenate([part.project(x) for part in self.parts], axis=-1)
-
-    def project_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-        outputs = [part.project_experts(x, indices, is_sorted) for part in self.parts]
-        return mx.concatenate(outputs, axis=-1)
-
-
-class MixedExperts(Layer):
-    """Experts of several encodings, in one stack for each. Every stack sees every input."""
-
-    def __init__(self, stacks: Sequence[Layer], members: Sequence[Sequence[int]]) -> None:
-        super().__init__()
-        self.stacks = list(stacks)
-        count = sum(map(len, members))
-        # For each stack, every expert's place in it, or -1.
-        self._places = [
-            mx.array([own.index(expert) if expert in own else -1 for expert in range(count)])
-            for own in members
-        ]
-
-    def project_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-        result = mx.array(0, x.dtype)
-        for stack, places in zip(self.stacks, self._places, strict=True):
-            local = places[indices]
-            y = stack.project_experts(x, mx.maximum(local, 0), False)
-            result = mx.where((local >= 0)[..., None, None], y, result)
-        return result

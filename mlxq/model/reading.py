@@ -8,7 +8,7 @@ import numpy as np
 from mlxq.arrays import HostArray, round_up, to_mlx
 from mlxq.backends.base import Backend
 from mlxq.model.placement import Run, Runs, row_count
-from mlxq.schemes.base import FACTOR, ORDER, Matrix, Weight
+from mlxq.schemes.base import FACTOR, ORDER, SHIFT, Matrix, Weight
 
 _STRIPE_WEIGHTS = 1 << 24
 
@@ -27,7 +27,7 @@ def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
     for expert, runs in enumerate(matrices):
         at, end = expert * stored_rows, (expert + 1) * stored_rows
         for run in runs:
-            for stripe in _stripes(run, layout.encoding.row_block):
+            for stripe in _stripes(run):
                 count = len(stripe.arrays["codes"])
                 for name, target in targets.items():
                     target[at : at + count] = stripe.arrays[name]
@@ -48,6 +48,7 @@ def dense_matrix(weight: Weight, inputs: int, expert: int = 0) -> mx.array:
     if ORDER in weight.shared:
         matrix = matrix[:, mx.argsort(weight.shared[ORDER][expert])]  # padding sorts last
     matrix = matrix[:, :inputs]
+    assert SHIFT not in weight.shared, "only a linear layer can have a shift"
     if FACTOR in weight.shared:
         matrix = matrix * weight.shared[FACTOR][expert].astype(mx.float32)
     return matrix
@@ -57,12 +58,11 @@ def _on_device(arrays: dict[str, HostArray]) -> dict[str, mx.array]:
     return {name: to_mlx(array) for name, array in arrays.items()}
 
 
-def _stripes(run: Run, row_block: int) -> Iterator[Matrix]:
-    step = round_up(max(_STRIPE_WEIGHTS // run.source.shape[-1], 1), row_block)
+def _stripes(run: Run) -> Iterator[Matrix]:
+    step = round_up(max(_STRIPE_WEIGHTS // run.source.shape[-1], 1), run.source.row_block)
     for start in range(0, len(run.rows), step):
         rows = run.rows[start : start + step]
         if isinstance(rows, range):
             yield run.source.read(rows.start, rows.stop)
         else:
-            first = int(rows.min())
-            yield run.source.read(first, int(rows.max()) + 1).take(rows - first)
+            yield run.source.selected(rows).read(0, len(rows))

@@ -10,9 +10,11 @@ import mlx.core as mx
 from mlxq.arrays import HostArray
 
 # The input step, as per-column arrays in `shared`. ORDER lists the input that feeds each stored
-# column, or the input count for a column of padding. FACTOR multiplies the inputs before that.
+# column, or the input count for a column of padding. Before that, x becomes (x + SHIFT) * FACTOR.
 ORDER = "input_order"
+SHIFT = "input_shift"
 FACTOR = "input_factor"
+INPUT_STEP = frozenset((ORDER, SHIFT, FACTOR))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,17 @@ from typing import Any
 
 from mlxq.errors import OutputError
 
-_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5")
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".index.json",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".gguf",
+    ".onnx",
+    ".h5",
+    ".pdparams",
+)
 
 
 def require_vacant(target: Path) -> None:

@@ -43,7 +43,9 @@ class Library:
             ) from error
 
     def address(self, name: str) -> int:
-        return ctypes.cast(self.functions[name], ctypes.c_void_p).value or 0
+        """0 if the file has no such kernel."""
+        function = getattr(self.functions, name, None)
+        return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
 
 
 class Native:

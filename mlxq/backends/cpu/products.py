@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxq.backends.base import Product
 from mlxq.backends.cpu.native import Native
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding, Weight
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.trellis import MULTIPLIERS, Trellis, TrellisRows
 
 _KERNEL_TYPES = {mx.float32: "kFloat32", mx.float16: "kFloat16", mx.bfloat16: "kBFloat16"}
 
@@ -23,7 +24,6 @@ class Binding:
     defines: dict[str, int | str]
     inputs: list[mx.array]
     numbers: tuple[float, ...] = ()
-    tiled: bool = True  # has `arrange` and `look_up`
 
 
 def _bind_affine(weight: Weight) -> Binding:
@@ -40,44 +40,78 @@ def _bind_affine(weight: Weight) -> Binding:
 
 def _bind_dense(weight: Weight) -> Binding:
     matrix = weight.arrays["codes"]
-    return Binding("dense", {"WEIGHT_TYPE": _KERNEL_TYPES[matrix.dtype]}, [matrix], tiled=False)
+    return Binding("dense", {"WEIGHT_TYPE": _KERNEL_TYPES[matrix.dtype]}, [matrix])
+
+
+def _bind_small_float(weight: Weight) -> Binding:
+    return Binding("small_float", {}, [weight.arrays["codes"], weight.arrays["scales"]])
+
+
+def _bind_trellis(weight: Weight) -> Binding:
+    encoding = weight.encoding
+    assert isinstance(encoding, Trellis)
+    return Binding(
+        "trellis",
+        {"TILE_WORDS": encoding.tile_words, "CODEBOOK": list(MULTIPLIERS).index(encoding.codebook)},
+        [weight.arrays["codes"], weight.arrays["row_scales"], weight.shared["column_scales"]],
+    )
+
+
+def _bind_trellis_rows(weight: Weight) -> Binding:
+    assert isinstance(weight.encoding, TrellisRows)
+    inputs = [weight.arrays["codes"], weight.shared["signs"]]
+    return Binding("trellis_rows", {}, inputs, (weight.encoding.bits,))
 
 
 BINDINGS: dict[type[Encoding], Callable[[Weight], Binding]] = {
     Affine: _bind_affine,
     Dense: _bind_dense,
+    SmallFloat: _bind_small_float,
+    Trellis: _bind_trellis,
+    TrellisRows: _bind_trellis_rows,
 }
 
 
-class NativeProduct(Product):
+class NativeProduct(ReferenceProduct):
+    """A source file exports `product`, `look_up` or both; the reference does what it leaves out.
+
+    If it exports `arrange`, that puts the weight's arrays in the kernels' own order, in place.
+    """
+
     def __init__(self, weight: Weight, native: Native, may_round: bool) -> None:
         super().__init__(weight)
         binding = BINDINGS[type(weight.encoding)](weight)
-        library = native.library(binding.source, **binding.defines)
+        self.library = native.library(binding.source, **binding.defines)
         self._call = native.call
-        self._product = library.address("product")
-        self._look_up = library.address("look_up") if binding.tiled else None
+        self._product = self.library.address("product")
+        self._look_up = self.library.address("look_up")
         self._arrays = binding.inputs
         self._shape = (weight.rows, weight.stored_rows, weight.columns, weight.experts)
         self._rest = tuple(map(float, (may_round, *binding.numbers)))
         self._numbers = tuple(map(float, (*self._shape, 1, *self._rest)))
         self._unused = mx.array([0], mx.uint32)
-        if binding.tiled:
-            inputs = [self._unused, self._unused, *self._arrays]
-            arrange = library.address("arrange")
-            mx.eval(self._call(arrange, inputs, 0, [(1,)], [mx.uint8], self._numbers))
+        if arrange := self.library.address("arrange"):
+            mx.eval(self.run(arrange, self._unused, (1,), mx.uint8))
 
     def multiply(self, x: mx.array) -> mx.array:
+        if not self._product:
+            return super().multiply(x)
         inputs, shape = (x, self._unused, *self._arrays), (*x.shape[:-1], self._shape[0])
         return self._call(self._product, inputs, 1, (shape,), (x.dtype,), self._numbers)[0]
 
     def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        if not self._product:
+            return super().multiply_experts(x, indices, is_sorted)
         inputs, shape = (x, indices, *self._arrays), (*indices.shape, 1, self._shape[0])
         numbers = (*self._shape, indices.size * self.weight.columns // x.size, *self._rest)
         return self._call(self._product, inputs, 1, (shape,), (x.dtype,), numbers)[0]
 
     def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        if self._look_up is None:
-            return ReferenceProduct(self.weight).look_up(ids, dtype)
-        inputs, shape = (self._unused, ids, *self._arrays), (*ids.shape, self.weight.columns)
-        return self._call(self._look_up, inputs, 0, (shape,), (dtype,), self._numbers)[0]
+        if not self._look_up:
+            return super().look_up(ids, dtype)
+        return self.run(self._look_up, ids, (*ids.shape, self.weight.columns), dtype)
+
+    def run(self, kernel: int, ids: mx.array, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        """One of the library's kernels that take no activations."""
+        inputs = (self._unused, ids, *self._arrays)
+        return self._call(kernel, inputs, 0, (shape,), (dtype,), self._numbers)[0]

@@ -8,15 +8,22 @@ from mlxq.backends import device
 from mlxq.backends.base import Backend, Product, Use
 from mlxq.backends.metal import check
 from mlxq.backends.metal.builtin import DenseProduct, exact_builtin
-from mlxq.backends.metal.chunked import ChunkedProduct, MetalProduct, affine_decoder
+from mlxq.backends.metal.chunked import ChunkedProduct, affine_decoder, small_float_decoder
+from mlxq.backends.metal.product import MetalProduct
+from mlxq.backends.metal.trellis import TrellisProduct, TrellisTable
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.errors import BackendError, warn
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding, Weight
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.trellis import Trellis, TrellisRows
 
 PRODUCTS: dict[type[Encoding], Callable[[Weight], MetalProduct]] = {
     Affine: lambda weight: ChunkedProduct(weight, affine_decoder(weight)),
+    SmallFloat: lambda weight: ChunkedProduct(weight, small_float_decoder(weight)),
+    Trellis: TrellisProduct,
+    TrellisRows: TrellisTable,
 }
 
 

@@ -14,8 +14,8 @@ import mlx.core as mx
 
 from mlxq.backends import device
 from mlxq.backends.base import Product, Use
-from mlxq.backends.metal.chunked import MOST_FUSED_ROWS
 from mlxq.backends.metal.kernels import sources_digest
+from mlxq.backends.metal.product import MOST_FUSED_ROWS
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.errors import brief
 from mlxq.paths import cache_folder

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxq.arrays import round_up
-from mlxq.backends.base import Product
 from mlxq.backends.metal import kernels
 from mlxq.backends.metal.kernels import METAL_TYPES, Defines, Kernel, KernelText, constants
+from mlxq.backends.metal.product import (
+    MOST_FUSED_ROWS,
+    STRIPE_WEIGHTS,
+    MetalProduct,
+    products_per_pass,
+)
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
 
 CHUNK = 16  # as in common.h
 OUTPUTS = 4
-# Above this many rows, decoding to a dense stripe for MLX's matmul beats decoding in the product.
-MOST_FUSED_ROWS = 32
-_STRIPE_WEIGHTS = 1 << 25
 _OPEN_WEIGHT = "const Weight weight = {codes, scales, offsets, dims};\n"
 _WEIGHT_INPUTS = ("codes", "scales", "offsets", "dims")
 
@@ -46,18 +48,10 @@ def affine_decoder(weight: Weight) -> Decoder:
     return Decoder("affine.h", defines, (arrays["codes"], scales, offsets), encoding.zero)
 
 
-def products_per_pass(count: int, experts: int, is_sorted: bool) -> int:
-    """How many products share one decode. Gathered ones must come in long runs of one expert."""
-    if experts > 1:
-        return 8 if is_sorted and count >= 4 * experts else 1
-    return 1 if count == 1 else 4 if count <= 4 else 8
-
-
-class MetalProduct(Product):
-    """A product on our own kernels, which are checked before a model relies on them."""
-
-    # Equal for products that run the same compiled kernels.
-    variant: str
+def small_float_decoder(weight: Weight) -> Decoder:
+    codes, scales = weight.arrays["codes"], weight.arrays["scales"]
+    defines = (("SCALE_TYPE", METAL_TYPES[scales.dtype]), ("HAS_BIASES", 0))
+    return Decoder("small_float.h", defines, (codes, scales, scales))
 
 
 class ChunkedProduct(MetalProduct):
@@ -79,7 +73,7 @@ class ChunkedProduct(MetalProduct):
         count = x.size // weight.columns
         if count <= MOST_FUSED_ROWS:
             return self._run(x, constants(0), count, (*x.shape[:-1], weight.rows), True)
-        step = max(_STRIPE_WEIGHTS // weight.columns, 1)
+        step = max(STRIPE_WEIGHTS // weight.columns, 1)
         stripes = [
             mx.arange(start, min(start + step, weight.rows), dtype=mx.uint32)
             for start in range(0, weight.rows, step)

@@ -1,0 +1,208 @@
+// The trellis scheme; mlxq/schemes/trellis.py has the stored layout. Built once for each TILE_WORDS
+// and CODEBOOK.
+//
+//   inputs   codes, row scales, column scales
+//
+// A lane takes a quarter of a tile: 64 positions, which are 16 inputs of 4 outputs and fill whole
+// words at every rate, so all shifts are constants. `arrange` lays kLanes / 4 neighbouring columns
+// of tiles side by side, as a band of 4 * kLanes outputs.
+#include "codebook.h"
+#include "panel.h"
+#include "product.h"
+
+namespace {
+
+constexpr int kQuarterWords = TILE_WORDS / 8, kBandRows = 4 * kLanes, kBlock = 128;
+
+// Each lane gets the value of the quarter before it, round the tile's ring.
+template <int... Lane>
+INLINE Words from_previous_quarter(Words words, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(words, words, (Lane / 4 * 4 + (Lane + 3) % 4)...);
+#else
+  return __builtin_shuffle(words, Words{(Lane / 4 * 4 + (Lane + 3) % 4)...});
+#endif
+}
+
+// One step along a band: 16 inputs.
+class Step {
+ public:
+  Step(const uint32_t* codes, int64_t columns, int64_t band, int64_t column)
+      : words_(codes + (band * columns + column) / 16 * (kQuarterWords * kLanes)) {
+    for (int at = 0; at < kQuarterWords * kLanes; at += 16) __builtin_prefetch(words_ + 512 + at);
+  }
+
+  // The states of one of the lane's 4 outputs at one input.
+  template <int Output, int Input>
+  INLINE Words states() const {
+    constexpr int kPosition =
+        32 * (Output % 2) + 8 * (Input % 8 / 2) + 4 * (Output / 2) + 2 * (Input / 8) + Input % 2;
+    constexpr int kEnd = (kPosition + 1) * TILE_WORDS / 16;
+    constexpr int kWord = (kEnd - 1) / 32, kShift = 32 * (kWord + 1) - kEnd;
+    if constexpr (kShift == 16) return word<kWord>() >> 16;
+    if constexpr (kShift < 16) return word<kWord>() >> kShift & 0xFFFFu;
+    // The states that straddle two words all lie within the word halfway between them.
+    const Words middle = word<kWord - 1>() << 16 | word<kWord>() >> 16;
+    return middle >> (kShift - 16) % 32u & 0xFFFFu;
+  }
+
+ private:
+  template <int Index>
+  INLINE Words word() const {
+    if constexpr (Index >= 0) return load<Words>(words_ + Index * kLanes);
+    return from_previous_quarter(load<Words>(words_ + (kQuarterWords - 1) * kLanes),
+                                 std::make_integer_sequence<int, kLanes>());
+  }
+
+  const uint32_t* words_;
+};
+
+// A band's sums are kept as vectors for the lanes' outputs 0, 2, 1 and 3, so that each panel holds
+// the two that are decoded from the same words. This is the row of one of those floats.
+constexpr int output_of(int vector) { return vector / 2 + 2 * (vector % 2); }
+constexpr int row_in_band(int index) {
+  const int output = output_of(index / kLanes), lane = index % kLanes;
+  return lane / 4 * 16 + lane % 4 * 2 + output % 2 + 8 * (output / 2);
+}
+
+// One input. Unless `Exact`, the values' rounding to float16 is left out, which changes them by
+// 3e-4, and mul1's affine map is applied once to the sum.
+template <bool Exact>
+void multiply_one(const uint32_t* codes, int64_t columns, int64_t band, const float* x, float* sums) {
+  constexpr bool kSumsBytes = !Exact && CODEBOOK == 2;
+  Floats totals[4] = {}, inputs_sum = {};
+  for (int64_t column = 0; column < columns; column += 16) {
+    const Step step(codes, columns, band, column);
+    unrolled<16>([&](auto input) LAMBDA {
+      const Floats value = splat(x[column + input]);
+      unrolled<4>([&](auto vector) LAMBDA {
+        const Words states = step.states<output_of(vector), input>();
+        if constexpr (kSumsBytes) totals[vector] += to_floats(sum_of_bytes(hashed<2>(states))) * value;
+        else if constexpr (Exact) totals[vector] += codebook_values<CODEBOOK>(states) * value;
+        else totals[vector] += unrounded_values<CODEBOOK>(states) * value;
+        settle(totals[vector]);
+      });
+    });
+    for (int at = 0; kSumsBytes && at < 16; at += kLanes) inputs_sum += load<Floats>(x + column + at);
+  }
+  unrolled<4>([&](auto vector) LAMBDA {
+    if (kSumsBytes) totals[vector] = totals[vector] * kMul1Step + sum_of(inputs_sum) * kMul1Start;
+    store(sums + vector * kLanes, totals[vector]);
+  });
+}
+
+// Vectors 2 * Half and 2 * Half + 1 of a band, at `depth` columns from `first` on.
+template <int Half>
+void decode_panel(const uint32_t* codes, int64_t columns, int64_t band, int64_t first, int depth,
+                  Floats* panel) {
+  for (int k = 0; k < depth; k += 16) {
+    const Step step(codes, columns, band, first + k);
+    unrolled<32>([&](auto i) LAMBDA {
+      constexpr int kOutput = output_of(2 * Half + i % 2);
+      panel[2 * k + i] = codebook_values<CODEBOOK>(step.states<kOutput, i / 2>());
+    });
+  }
+}
+
+void multiply_many(const uint32_t* codes, int64_t columns, int64_t band, const float* const* x,
+                   int count, float* sums) {
+  Floats panel[kBlock * kPanelVectors];
+  for (int m = 0; m < count; m++) std::fill_n(sums + m * kBlock, kBandRows, 0.0f);
+  for (int64_t column = 0; column < columns; column += kBlock) {
+    for (int half = 0; half < 2; half++) {
+      (half ? decode_panel<1> : decode_panel<0>)(codes, columns, band, column, kBlock, panel);
+      add_panel_products(panel, kBlock, count, [&](int m) LAMBDA { return x[m] + column; }, 1,
+                         sums + half * kPanelLanes, kBlock);
+    }
+  }
+}
+
+const uint32_t* codes_of(const Call& call) {
+  return static_cast<const uint32_t*>(call.inputs[kFirstSchemeInput].data);
+}
+
+}  // namespace
+
+KERNEL(arrange) {
+  const Tensor& codes = call.inputs[kFirstSchemeInput];
+  const int64_t steps = Shape(call).columns / 16, band_size = steps * kQuarterWords * kLanes;
+  over_rows(call, codes.shape[0] / kBandRows, band_size, [&](int64_t first, int64_t last) {
+    const Buffer<uint32_t> copy(band_size);
+    for (int64_t band = first; band < last; band++) {
+      uint32_t* target = static_cast<uint32_t*>(codes.data) + band * band_size;
+      std::copy_n(target, band_size, copy.get());
+      for (int64_t step = 0; step < steps; step++) {
+        const uint32_t* tiles = &copy[step * 4 * kQuarterWords];
+        for (int word = 0; word < kQuarterWords; word++) {
+          unrolled<kLanes>([&](auto lane) LAMBDA {
+            *target++ = tiles[(lane / 4 * steps * 4 + lane % 4) * kQuarterWords + word];
+          });
+        }
+      }
+    }
+  });
+}
+
+KERNEL(product) {
+  const Shape shape(call);
+  const Tensor& x = call.inputs[0];
+  const Tensor &row_scales = call.inputs[kFirstSchemeInput + 1];
+  const Tensor &column_scales = call.inputs[kFirstSchemeInput + 2];
+  const int64_t columns = shape.columns, products = call.outputs[0].size() / shape.rows;
+
+  // Each expert has its own column scales, so each product has its own rotated input.
+  const int64_t stride = columns + 16;
+  const Buffer<float> rotated(products * stride);
+  over_rows(call, products, columns * 4, [&](int64_t first, int64_t last) {
+    for (int64_t product = first; product < last; product++) {
+      float* values = &rotated[product * stride];
+      const int64_t scales = expert_of(call, shape, product) * columns;
+      read_floats(x, row_offset(x, product / shape.repeat), columns, values);
+      for (int64_t k = 0; k < columns; k += kLanes) {
+        const Floats scale = load_floats(column_scales.data, kFloat16, scales + k);
+        store(values + k, load<Floats>(values + k) * scale);
+      }
+      for (int64_t k = 0; k < columns; k += kBlock) hadamard<kBlock>(values + k);
+    }
+  });
+
+  run_tasks<kBlock>(call, shape, [&](const Task& task, float* results) {
+    const float* inputs[kMostProducts];
+    for (int m = 0; m < task.count; m++) inputs[m] = &rotated[task.products[m] * stride];
+    for (int row = 0; row < kBlock; row += kBandRows) {
+      const int64_t band = (task.first_row + row) / kBandRows;
+      if (task.count > 1) {
+        multiply_many(codes_of(call), columns, band, inputs, task.count, results + row);
+      } else {
+        const auto multiply = shape.may_round ? multiply_one<false> : multiply_one<true>;
+        multiply(codes_of(call), columns, band, inputs[0], results + row);
+      }
+    }
+    for (float* sums = results; sums < results + task.count * kBlock; sums += kBlock) {
+      float ordered[kBlock];
+      unrolled<kBlock>([&](auto i) LAMBDA {
+        ordered[i / kBandRows * kBandRows + row_in_band(i % kBandRows)] = sums[i];
+      });
+      hadamard<kBlock>(ordered);
+      for (int i = 0; i < kBlock; i += kLanes) {
+        const Floats scale = load_floats(row_scales.data, kFloat16, task.first_row + i);
+        store(sums + i, load<Floats>(ordered + i) * scale);
+      }
+    }
+  });
+}
+
+// The whole of Q as float32 [stored rows, columns], from the decoder that products use.
+KERNEL(inner) {
+  const int64_t columns = Shape(call).columns;
+  float* q = static_cast<float*>(call.outputs[0].data);
+  call.parallel(call.outputs[0].shape[0] / kBandRows * 2, [&](int64_t task) {
+    const int64_t band = task / 2, half = task % 2;
+    const Buffer<Floats> panel(columns * kPanelVectors);
+    (half ? decode_panel<1> : decode_panel<0>)(codes_of(call), columns, band, 0, columns, panel.get());
+    for (int i = 0; i < kPanelLanes; i++) {
+      float* row = q + (band * kBandRows + row_in_band(half * kPanelLanes + i)) * columns;
+      for (int64_t k = 0; k < columns; k++) row[k] = panel[2 * k + i / kLanes][i % kLanes];
+    }
+  });
+}

@@ -1,0 +1,26 @@
+// A dense stripe of Q, [outputs, columns], for a long prompt's product. It starts at the column of
+// tiles stripe[0], and its inputs are in the rotated inputs' order.
+// Grid: (columns / 4, outputs / 16, 1).
+
+template <typename T>
+METAL_FUNC void trellis_decode(
+    const device uint* codes,
+    const constant uint* dims,
+    const constant uint* stripe,
+    device T* y,
+    uint3 position) {
+  const uint columns = dims[DIM_COLUMNS];
+  const uint tile = position.x / 4u;
+  const ulong first_tile = ulong(stripe[0] + position.y) * ulong(columns / 16u);
+  const Quarter quarter = load_quarter(codes, first_tile + tile, position.x % 4u);
+  UNROLL for (uint output = 0; output < 4u; output++) {
+    const uint row = position.y * 16u + output_place(position.x % 4u, output);
+    device T* target = y + ulong(row) * ulong(columns) + tile * 16u;
+    UNROLL for (uint g = 0; g < 4u; g++) {
+      const float4 weights = four_weights(quarter, output, g);
+      UNROLL for (uint i = 0; i < 4u; i++) {
+        target[4u * g + i] = static_cast<T>(weights[i]);
+      }
+    }
+  }
+}

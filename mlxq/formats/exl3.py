@@ -1,0 +1,171 @@
+"""EXL3, ExLlamaV3's format. With both sizes of a linear M rounded up to multiples of 128:
+
+    M.trellis        I16 [inputs / 16, outputs / 16, 16 * bits]
+    M.suh, M.svh     F16 [inputs], [outputs]; or M.su, M.sv, I16 words of sign bits
+    M.mcg, M.mul1    I32, the multiplier of that codebook; with neither, the codebook is 3inst
+    M.bias           F16 [outputs], optional
+
+An embedding E has a two-axis E.trellis and E.signs. `mlxq/schemes/trellis.py` has the formulas.
+Upstream: turboderp-org/exllamav3 1.6.5, modules/quant/exl3.py and exllamav3_ext/quant/.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mlxq.arrays import HostArray, round_up
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tensors import Tensor
+from mlxq.errors import UnsupportedError
+from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
+from mlxq.schemes.base import Matrix
+from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, TILE, Trellis, TrellisRows
+
+WHOLE_RATES = tuple(range(16, 129, 16))
+HALF_RATES = (24, 40, 56)
+_USE_EXL3 = "Use a checkpoint that ExLlamaV3's own converter wrote."
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    return any(name.endswith(".trellis") for name in checkpoint.tensors) or (
+        checkpoint.quant_method == "exl3"
+    )
+
+
+def _read(checkpoint: Checkpoint) -> Contents:
+    _refuse_look_alikes(checkpoint)
+    config = checkpoint.config
+    if config.get("model_type") == "mimo_v2_flash":
+        config = config | {"attention_value_scale": None}  # the converter folds it into o_proj
+    contents = Contents(config, plain=dict(checkpoint.tensors), bias_padding=HADAMARD)
+    for name, trellis in checkpoint.tensors.items():
+        module, _, role = name.rpartition(".")
+        if ".slice." in name:
+            raise _unsupported(trellis, "is a slice of a layer that was too wide to keep whole")
+        if role != "trellis":
+            continue
+        del contents.plain[name]
+        if trellis.dtype not in ("I16", "U16") or not trellis.size:
+            raise trellis.damaged("should hold 16-bit words")
+        if f"{module}.weight" in contents.plain:
+            raise trellis.damaged("has a float weight beside it, and only one can be meant")
+        is_table = len(trellis.shape) == 2 and f"{module}.signs" in contents.plain
+        read = _embedding if is_table else _linear
+        contents.packed[f"{module}.weight"] = read(contents.plain, module, trellis)
+    for name, tensor in contents.plain.items():
+        if name.endswith((".suh", ".svh")):
+            raise tensor.damaged(f"has no trellis: {name[:-4]}.trellis is missing")
+    return contents
+
+
+def _unsupported(tensor: Tensor, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{tensor.path}: tensor {tensor} {cause}, which mlxq does not read. {_USE_EXL3}"
+    )
+
+
+def _refuse_look_alikes(checkpoint: Checkpoint) -> None:
+    other = checkpoint.quant_method if checkpoint.quant_method != "exl3" else ""
+    if "expert_quant" in checkpoint.config or "expert_quant" in checkpoint.quantization_config:
+        other = "Sushi (expert_quant)"
+    if other:
+        raise UnsupportedError(
+            f"{checkpoint.config_path} describes the format {other}, whose trellises look like "
+            f"EXL3's but decode differently. {_USE_EXL3}"
+        )
+
+
+def _linear(tensors: dict[str, Tensor], module: str, trellis: Tensor) -> Source:
+    if len(trellis.shape) != 3 or trellis.shape[0] % 8 or trellis.shape[1] % 8:
+        raise trellis.damaged(
+            "does not have the shape of an EXL3 trellis, [inputs / 16, outputs / 16, 16 * bits] "
+            "with both sizes multiples of 128",
+            _USE_EXL3,
+        )
+    columns, rows, words = trellis.shape[0] * TILE, trellis.shape[1] * TILE, trellis.shape[2]
+    encoding = Trellis(words, _codebook(tensors, module))
+    if words not in WHOLE_RATES + (HALF_RATES if encoding.codebook == "mul1" else ()):
+        raise trellis.damaged(
+            f"has {words / 16:g} bits a weight, and EXL3 has 1 to 8, or with the mul1 codebook "
+            "also 1.5, 2.5 and 3.5",
+            _USE_EXL3,
+        )
+    column_scales = _channel_scales(tensors, f"{module}.su", columns, trellis)
+    row_scales = _channel_scales(tensors, f"{module}.sv", rows, trellis)
+    by_output = trellis.reshaped((columns // TILE, rows // TILE * words)).transposed()
+
+    def read(start: int, stop: int) -> Matrix:
+        stop = round_up(stop, HADAMARD)
+        data = by_output.read_rows(start // TILE * words, stop // TILE * words).T
+        tiles = data.reshape(columns // TILE, (stop - start) // TILE, words).swapaxes(0, 1)
+        codes = np.ascontiguousarray(tiles).view(np.uint32).reshape(-1, columns * words // 512)
+        arrays = {"codes": codes, "row_scales": row_scales()[start:stop]}
+        return Matrix(encoding, columns, arrays, {"column_scales": column_scales()})
+
+    nbytes = trellis.nbytes + 2 * (rows + columns)
+    return Source(
+        trellis,
+        (rows, columns),
+        nbytes,
+        read,
+        rows_are_outputs=True,
+        padded_to=HADAMARD,
+        row_block=HADAMARD,
+    )
+
+
+def _codebook(tensors: dict[str, Tensor], module: str) -> str:
+    markers = {
+        n: tensors.pop(f"{module}.{n}") for n in ("mcg", "mul1") if f"{module}.{n}" in tensors
+    }
+    for name, marker in markers.items():
+        if len(markers) > 1 or marker.size != 1 or marker.dtype not in ("I32", "U32"):
+            raise marker.damaged("should be its layer's only codebook marker, and one int32")
+        if (multiplier := int(marker.read().item()) % 2**32) != MULTIPLIERS[name]:
+            raise UnsupportedError(
+                f"{marker.path}: tensor {marker} holds the unknown multiplier {multiplier:#010x}; "
+                f"{name}'s is {MULTIPLIERS[name]:#010x}. Use a checkpoint written by ExLlamaV3 "
+                "0.0.9 or later."
+            )
+    return next(iter(markers), "3inst")
+
+
+def _channel_scales(
+    tensors: dict[str, Tensor], name: str, count: int, trellis: Tensor
+) -> Callable[[], HostArray]:
+    """`name` is that of the legacy sign bits; the scales have an `h` after it."""
+    signs = tensors.pop(name, None)
+    if signs is None or f"{name}h" in tensors:
+        scales = take_companion(tensors, f"{name}h", trellis, "scales")
+        _require_float16(scales, (count,), trellis)
+        return scales.read
+    if signs.dtype not in ("I16", "U16") or signs.shape != (count // 16,):
+        raise signs.damaged(f"should be {count // 16} 16-bit words to go with {trellis}")
+    values = np.array([1, -1], np.float16)
+    return lambda: values[np.unpackbits(signs.read().view(np.uint8), bitorder="little")]
+
+
+def _require_float16(tensor: Tensor, shape: tuple[int, ...], owner: Tensor) -> None:
+    require_floats(tensor, shape, owner)
+    if tensor.dtype != "F16":
+        raise tensor.damaged("should be float16", _USE_EXL3)
+
+
+def _embedding(tensors: dict[str, Tensor], module: str, trellis: Tensor) -> Source:
+    signs = tensors.pop(f"{module}.signs")
+    if len(signs.shape) != 2 or signs.shape[1] != RING or not signs.size:
+        raise _unsupported(signs, f"belongs to a table whose rings are not {RING} wide")
+    _require_float16(signs, signs.shape, trellis)
+    groups = signs.shape[0]
+    bits = (trellis.shape[1] // groups - 1) // 16
+    if not 1 <= bits <= 8 or trellis.shape[1] != groups * (1 + 16 * bits):
+        raise trellis.damaged(f"does not have {groups} groups of a scale and 1 to 8 bits a weight")
+
+    def read(start: int, stop: int) -> Matrix:
+        arrays = {"codes": trellis.read_rows(start, stop).view(np.uint16)}
+        return Matrix(TrellisRows(bits), groups * RING, arrays, {"signs": signs.read().reshape(-1)})
+
+    return Source(trellis, (trellis.shape[0], groups * RING), trellis.nbytes, read, padded_to=RING)
+
+
+FORMAT = Format("exl3", "EXL3", _recognises, _read)

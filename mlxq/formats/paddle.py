@@ -1,0 +1,227 @@
+"""PaddleNLP's post-training quantization. A linear's `weight` holds its codes Q, [inputs, outputs],
+in the model's float type, and `weight_scales.json` the largest magnitude s that they stand for:
+
+    w[o, i] = Q[i, o] / B * s         B = 448 (e4m3), 127 or 7; s per tensor, output or group
+    y = ((x + shift_bias) * smooth_weight) W^T + bias          if those tensors exist
+
+Scales for activations and the KV cache are ignored: the weights do not depend on them.
+Upstream: PaddleNLP 3.0.0b4 (experimental/model_utils.py) and PaddleSlim at 9f3e9b2.
+"""
+
+import functools
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlxq.arrays import HostArray
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.jsonfile import read_json
+from mlxq.checkpoint.tensors import FLOATS, Tensor
+from mlxq.errors import FETCH_AGAIN, CheckpointError, some
+from mlxq.formats import paddle_codes
+from mlxq.formats.base import Contents, Format, Source, dense_source, require_floats
+from mlxq.formats.paddle_codes import FP8, Kind
+from mlxq.formats.paddle_config import refusal, standard_config
+from mlxq.schemes.base import FACTOR, SHIFT, Matrix
+
+SCALES_FILE = "weight_scales.json"
+_PREFIX = re.compile(r"^(llama|qwen2)\.")
+_LINEAR = re.compile(r"(model\.layers\.\d+)\.(self_attn|mlp)\.\w+_proj")
+# The linears that read each norm's output, and so take over a bias that shifting gave it.
+_NORM_BEFORE = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj"), "input_layernorm"),
+    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_fused_proj"), "post_attention_layernorm"),
+}
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    """Also an unquantized PaddleNLP model, which is one whose linears are all skipped."""
+    return any(map(_PREFIX.match, checkpoint.tensors)) or (
+        (checkpoint.folder / SCALES_FILE).exists() or "paddlenlp_version" in checkpoint.config
+    )
+
+
+def _read(checkpoint: Checkpoint) -> Contents:
+    if ranks := sorted(checkpoint.folder.glob("weight_scales_*.json")):
+        raise refusal(ranks[0], "one rank of a tensor-parallel model")
+    contents = Contents(standard_config(checkpoint), plain=_standard_tensors(checkpoint))
+    tensors, scales = contents.plain, _read_scales(checkpoint)
+    modules = [name[:-7] for name in tensors if _LINEAR.fullmatch(name.removesuffix(".weight"))]
+    if strays := scales.keys() - set(modules):
+        raise CheckpointError(
+            f"{checkpoint.folder / SCALES_FILE} has scales for {some(strays)}, which the weight "
+            f"files lack. {FETCH_AGAIN}"
+        )
+    weights = {module: _matrix(tensors.pop(f"{module}.weight")) for module in modules}
+    kinds = _kinds(checkpoint, weights, scales)
+    norm_biases = {
+        name: tensors.pop(name) for name in list(tensors) if name.endswith("layernorm.bias")
+    }
+    for module, weight in weights.items():
+        if module in scales:
+            source = _quantized(weight, kinds[scales[module].ndim], scales[module], checkpoint)
+        else:
+            source = _skipped(weight)
+        layer, _, name = module.rsplit(".", 2)
+        shift = norm_biases.get(f"{layer}.{_NORM_BEFORE.get(name)}.bias")
+        shift = tensors.pop(f"{module}.shift_bias", shift)
+        source = _with_input_step(source, shift, tensors.pop(f"{module}.smooth_weight", None))
+        _add(contents, module, source)
+    if "lm_head.weight" in tensors and not contents.config.get("tie_word_embeddings"):
+        tensors["lm_head.weight"] = _matrix(tensors["lm_head.weight"])
+    return contents
+
+
+def _standard_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Under transformers' names, without the copies that quantization leaves behind."""
+    tensors = {}
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith((".quant_weight", ".quant_scale")):
+            raise refusal(tensor.path, f"weights packed for a GPU ({name})")
+        if "weight_quanter" in name and name.endswith("_zero_point") and tensor.read().any():
+            raise refusal(tensor.path, f"weights with a zero point ({name})")
+        unwrapped = name.replace(".layer.", ".")
+        if "_quanter" not in name and (unwrapped == name or unwrapped not in checkpoint.tensors):
+            labelled = replace(tensor, dtype="BF16") if tensor.dtype == "U16" else tensor
+            tensors[_PREFIX.sub("model.", unwrapped)] = labelled
+    return tensors
+
+
+def _read_scales(checkpoint: Checkpoint) -> dict[str, HostArray]:
+    path = checkpoint.folder / SCALES_FILE
+    if not path.exists():
+        if checkpoint.quantization_config.get("quant_type") or any(
+            "weight_quanter" in name for name in checkpoint.tensors
+        ):
+            raise CheckpointError(f"{path} is missing, and the weights need it. {FETCH_AGAIN}")
+        return {}
+    scales = {}
+    for key, value in read_json(path).items():
+        array = _numbers(value)
+        if array is not None and (array == -1).all():  # upstream's mark for a skipped linear
+            continue
+        if array is None or not key.endswith(".weight_quanter") or not (array >= 0).all():
+            raise CheckpointError(f"{path}: {key} does not hold a weight's scales. {FETCH_AGAIN}")
+        module = key.removesuffix(".weight_quanter").removesuffix(".layer")
+        scales[_PREFIX.sub("model.", module)] = array.reshape(()) if array.size == 1 else array
+    return scales
+
+
+def _numbers(value: Any) -> HostArray | None:
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(value, np.float32)
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return array if array.size and array.ndim <= 2 and np.isfinite(array).all() else None
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    if len(tensor.shape) != 2 or not tensor.size or tensor.dtype not in (*FLOATS, "I8"):
+        raise tensor.damaged("should be a matrix of floats")
+    return tensor.transposed()
+
+
+def _largest_magnitude(weight: Tensor) -> float:
+    stored = weight.transposed()
+    rows = stored.shape[0]
+    step = max((1 << 22) // stored.shape[1], 1)
+    parts = (stored.read_rows(at, min(at + step, rows)) for at in range(0, rows, step))
+    return max(float(np.abs(part.astype(np.float32)).max()) for part in parts)
+
+
+def _kinds(
+    checkpoint: Checkpoint, weights: dict[str, Tensor], scales: dict[str, HostArray]
+) -> dict[int, Kind]:
+    """For each shape of scales, by their axes: the codes decide, since early labels were wrong."""
+    kinds: dict[int, Kind] = {}
+    for module in sorted(scales, key=lambda module: weights[module].size):
+        if scales[module].ndim not in kinds:
+            largest = _largest_magnitude(weights[module])
+            if largest == paddle_codes.E5M2_BOUND:
+                raise refusal(weights[module].path, "FP8 weights of the type e5m2")
+            if kind := paddle_codes.kind_with_largest(largest):
+                kinds[scales[module].ndim] = kind
+    if unknown := [module for module in scales if scales[module].ndim not in kinds]:
+        raise weights[unknown[0]].damaged(
+            "has scales, but its largest value is not 448, 127 or 7, so it does not hold codes",
+            f"Check that {checkpoint.folder / SCALES_FILE} belongs to these weights.",
+        )
+    return kinds
+
+
+def _quantized(weight: Tensor, kind: Kind, scales: HostArray, checkpoint: Checkpoint) -> Source:
+    rows, columns = weight.shape
+    groups = scales.shape[0] if scales.ndim == 2 else 1
+    path = checkpoint.folder / SCALES_FILE
+    if scales.shape[-1:] not in ((), (rows,)) or columns % groups:
+        raise weight.damaged(f"does not fit its scales in {path}, of shape {list(scales.shape)}")
+    if kind is FP8 and groups > 1:
+        raise refusal(path, "FP8 weights with a scale for each group")
+    largest = np.broadcast_to(scales, (groups, rows)).T
+    read = functools.partial(paddle_codes.read_matrix, weight, kind, largest, columns // groups)
+    return Source(weight, weight.shape, weight.size * kind.bits // 8 + 4 * largest.size, read)
+
+
+def _skipped(weight: Tensor) -> Source:
+    """A linear without scales holds real weights, unless its scales have been lost."""
+    sample = weight.transposed().read_rows(0, min(weight.shape[1], 64)).astype(np.float32)
+    is_whole = sample.any() and np.array_equal(sample, np.rint(sample))
+    if weight.dtype == "I8" or is_whole or np.abs(sample).mean() > 4:
+        raise weight.damaged(f"holds codes, but {SCALES_FILE} has no scales for it")
+    return dense_source(weight)
+
+
+def _with_input_step(source: Source, shift: Tensor | None, factor: Tensor | None) -> Source:
+    shared = {}
+    for name, tensor, neutral in ((SHIFT, shift, 0), (FACTOR, factor, 1)):
+        if tensor is not None:
+            require_floats(tensor, source.shape[1:], source.tensor)
+            if ((values := tensor.read().astype(np.float32)) != neutral).any():
+                shared[name] = values
+
+    def read(start: int, stop: int) -> Matrix:
+        matrix = source.read(start, stop)
+        return replace(matrix, shared=matrix.shared | shared)
+
+    return replace(source, read=read) if shared else source
+
+
+def _add(contents: Contents, module: str, source: Source) -> None:
+    """Under transformers' names, which means cutting a fused linear into its parts."""
+    parent, _, name = module.rpartition(".")
+    bias = contents.plain.pop(f"{module}.bias", None)
+    if bias is not None:
+        require_floats(bias, source.shape[:1], source.tensor)
+    values = None if bias is None else bias.read()
+    for part, rows in _parts(name, source, contents.config).items():
+        path = f"{parent}.{part}"
+        contents.packed[f"{path}.weight"] = source if part == name else source.selected(rows)
+        if values is not None:
+            contents.computed[f"{path}.bias"] = values[rows]
+            if values[rows].any():
+                contents.added_biases.add(path)
+
+
+def _parts(name: str, source: Source, config: dict[str, Any]) -> dict[str, HostArray]:
+    rows = np.arange(source.shape[0])
+    try:
+        if name == "gate_up_fused_proj":
+            return dict(zip(("gate_proj", "up_proj"), np.split(rows, 2), strict=True))
+        if name == "qkv_proj":
+            heads = config["num_attention_heads"]
+            key_heads = config.get("num_key_value_heads") or heads
+            # For each key head in turn: its query heads, its k, its v.
+            blocks = rows.reshape(key_heads, heads // key_heads + 2, -1)
+            parts = {"q_proj": blocks[:, :-2], "k_proj": blocks[:, -2], "v_proj": blocks[:, -1]}
+            return {part: block.reshape(-1) for part, block in parts.items()}
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise source.tensor.damaged(
+            "does not divide into the parts that the config implies"
+        ) from error
+    return {name: rows}
+
+
+FORMAT = Format("paddle", "PaddleNLP", _recognises, _read)

@@ -1,0 +1,78 @@
+"""Layers made of other layers, for when one of the model's weights is not one packed weight."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxq.model.layers import Layer
+
+
+class JoinedLayer(Layer):
+    """Parts whose outputs lie side by side, and whose encodings keep them from being one weight."""
+
+    def __init__(self, parts: Sequence[Layer]) -> None:
+        super().__init__()
+        self.parts = list(parts)
+
+    def project(self, x: mx.array) -> mx.array:
+        return mx.concatenate([part.project(x) for part in self.parts], axis=-1)
+
+    def project_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        outputs = [part.project_experts(x, indices, is_sorted) for part in self.parts]
+        return mx.concatenate(outputs, axis=-1)
+
+
+class MixedExperts(Layer):
+    """Experts of several encodings, in one stack for each. Every stack sees every input."""
+
+    def __init__(self, stacks: Sequence[Layer], members: Sequence[Sequence[int]]) -> None:
+        super().__init__()
+        self.stacks = list(stacks)
+        count = sum(map(len, members))
+        # For each stack, every expert's place in it, or -1.
+        self._places = [
+            mx.array([own.index(expert) if expert in own else -1 for expert in range(count)])
+            for own in members
+        ]
+
+    def project_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        result = mx.array(0, x.dtype)
+        for stack, places in zip(self.stacks, self._places, strict=True):
+            local = places[indices]
+            y = stack.project_experts(x, mx.maximum(local, 0), False)
+            result = mx.where((local >= 0)[..., None, None], y, result)
+        return result
+
+
+class SharedProduct:
+    """One layer that several modules each take some outputs of, run once for each input.
+
+    Siblings such as q, k and v are called in turn with the very same array. A call with another
+    array, or a second call by the same sibling, starts afresh.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.members = 0
+        self._pending: tuple[mx.array, mx.array, set[int]] | None = None
+
+    def output(self, x: mx.array, member: int) -> mx.array:
+        pending = self._pending  # read once: another thread may replace it
+        if pending is None or pending[0] is not x or member in pending[2]:
+            pending = self._pending = (x, self.layer.project(x), set())
+        pending[2].add(member)
+        if len(pending[2]) == self.members:
+            self._pending = None
+        return pending[1]
+
+
+class SomeOutputs(Layer):
+    def __init__(self, shared: SharedProduct, rows: slice | mx.array) -> None:
+        super().__init__()
+        self._shared, self._rows, self._member = shared, rows, shared.members
+        if not shared.members:
+            self.whole = shared.layer  # so that its arrays are in the model, once
+        shared.members += 1
+
+    def project(self, x: mx.array) -> mx.array:
+        return self._shared.output(x, self._member)[..., self._rows]
