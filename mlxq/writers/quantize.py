@@ -10,8 +10,9 @@ from mlxq.checkpoint.folder import open_checkpoint
 from mlxq.checkpoint.hub import locate
 from mlxq.errors import UnsupportedError
 from mlxq.formats import unquantized
+from mlxq.formats.paddle_codes import FP8, INT8
 from mlxq.formats.registry import identify
-from mlxq.writers import autoround, jq4, uniform
+from mlxq.writers import autoround, exl3, jq4, paddle, uniform
 from mlxq.writers.base import Job
 from mlxq.writers.output import copy_support_files, require_vacant, staged_folder
 from mlxq.writers.settings import Settings
@@ -20,6 +21,9 @@ WRITERS: dict[str, Callable[[Job], None]] = {
     "jq4": lambda job: jq4.write(job, "Q4"),
     "jq4-i8": lambda job: jq4.write(job, "I8"),
     "autoround": autoround.write,
+    "exl3": exl3.write,
+    "paddle-fp8": lambda job: paddle.write(job, FP8),
+    "paddle-int8": lambda job: paddle.write(job, INT8),
     "uniform-int8": uniform.write,
 }
 

@@ -35,6 +35,11 @@ class Choices:
 CHOICES = {
     "jq4": Choices(),
     "jq4-i8": Choices(),
+    "paddle-fp8": Choices(),
+    "paddle-int8": Choices(),
     "uniform-int8": Choices(),
     "autoround": Choices(bits=(2, 3, 4, 8), has_groups=True),
+    "exl3": Choices(
+        bits=(1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8), head_bits=(1, 2, 3, 4, 5, 6, 7, 8)
+    ),
 }

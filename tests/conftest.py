@@ -1,0 +1,53 @@
+import sys
+
+import mlx.core as mx
+import pytest
+
+import metal_emulator
+from mlxq.backends.metal import check
+from support.tools import HAS_GPU
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """Makes `backend="metal"` work: on the GPU if there is one, and else under the emulator."""
+    if HAS_GPU:
+        yield
+        return
+    if sys.platform != "linux":
+        pytest.skip("Metal kernels need a GPU, or Linux for the emulator")
+    monkeypatch.setattr(mx.fast, "metal_kernel", metal_emulator.metal_kernel)
+    mx.disable_compile()  # the emulator is eager
+    yield
+    mx.enable_compile()
+
+
+@pytest.fixture
+def mac(emulator, monkeypatch, tmp_path):
+    """What mlxq sees of a 16 GB Mac. The test may change the returned device information."""
+    info = {
+        "device_name": "Apple M2",
+        "memory_size": 16 * GIB,
+        "max_recommended_working_set_size": 10 * GIB,
+    }
+    import mlx_lm.models.gated_delta  # noqa: F401  (they build their own kernels on import)
+    import mlx_lm.models.ssm  # noqa: F401
+
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda *_: info)
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: 0)
+    monkeypatch.setattr(check, "cache_folder", lambda: tmp_path / "cache")
+    return info
+
+
+@pytest.fixture(params=["reference", "cpu", "metal", "mac-auto"])
+def backend(request):
+    """Each of "all backends", as the argument to give `load`."""
+    if request.param == "mac-auto":
+        request.getfixturevalue("mac")
+        return "auto"
+    if request.param == "metal":
+        request.getfixturevalue("emulator")
+    return request.param

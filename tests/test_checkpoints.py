@@ -1,0 +1,65 @@
+"""The accuracy promises, on checkpoints whose expected values come from their producers."""
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlxq
+from support.folders import SUPPORTED, expected_of, logits, model_of, relative_error
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_float32(name, backend):
+    expected = expected_of(name)
+    model, _ = mlxq.load(model_of(name), "float32", backend)
+    ids = expected["input_ids"][None]
+    # The promise is 2e-3. Through the cache, so that each kernel has its turn.
+    cache = make_prompt_cache(model)
+    steps = [model(part, cache=cache) for part in mx.split(ids, [19, 22, 23], axis=1)]
+    assert relative_error(mx.concatenate(steps, axis=1)[0], expected["logits"]) < 1e-4
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_default_and_16_bit_types(name, backend):
+    expected = expected_of(name)
+    # On a Mac the default is one of the other two.
+    for dtype in {"auto": [None], "metal": ["float16", "bfloat16"]}.get(
+        backend, [None, "float16", "bfloat16"]
+    ):
+        model, _ = mlxq.load(model_of(name), dtype, backend)
+        output = model(expected["input_ids"][None])
+        assert dtype is None or output.dtype == getattr(mx, dtype)
+        errors = relative_error(output[0].astype(mx.float32), expected["logits"], axis=1)
+        assert np.median(errors) < 5e-2, dtype
+        assert np.percentile(errors, 80) < 0.1, dtype
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_decoded_weights_are_the_producers(name):
+    model, _ = mlxq.load(model_of(name), "float32", "reference")
+    modules, compared = dict(model.named_modules()), 0
+    for key, rows in expected_of(name).items():
+        if layer := modules.get(key.removeprefix("rows/")):
+            assert relative_error(layer.weight[:16].astype(mx.float32), rows) < 1e-6, key
+            compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_weights_stay_packed(name):
+    model, _ = mlxq.load(model_of(name), "bfloat16", "cpu")
+    held = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+    files = sum(path.stat().st_size for path in model_of(name).glob("model*"))
+    assert held < files * (0.65 if name.startswith("paddle") else 1.05)
+
+
+def test_the_pair_works_with_mlx_lm():
+    model, tokenizer = mlxq.load(model_of("jq4-granite"), "float32")
+    expected = expected_of("jq4-granite")
+    ids = expected["input_ids"].tolist()
+    first = next(mlx_lm.stream_generate(model, tokenizer, ids))
+    assert first.token == expected["logits"][-1].argmax().item()
+    assert logits(model, ids).shape == (24, 384)

@@ -1,0 +1,183 @@
+"""The CPU kernels on each instruction set, the stand-ins for MLX's operations, and the build."""
+
+import functools
+import platform
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+import mlxq
+from mlxq.backends.cpu import build, eager, native
+from mlxq.backends.cpu.operations import Operations
+from mlxq.backends.cpu.products import NativeProduct
+from mlxq.errors import BackendError
+from support import cross, weights
+from support.folders import BF16, assert_same_logits, model_of, relative_error
+from support.models import float_model, write_model
+from support.tools import run_mlxq
+
+IS_LINUX = sys.platform == "linux"
+HAS_AVX2 = IS_LINUX and " avx2 " in Path("/proc/cpuinfo").read_text()
+TARGETS = ["native", "ctypes", "-DPORTABLE", *["-march=haswell"] * HAS_AVX2]
+if IS_LINUX:
+    TARGETS += [f"qemu {flag}" for flag in cross.FLAGS[cross.OTHER]]
+
+
+@pytest.fixture(params=TARGETS)
+def kernels(request, monkeypatch, tmp_path):
+    target = request.param
+    if target.startswith("qemu"):
+        return cross.CrossNative(target.split()[1], tmp_path)
+    if target.startswith("-"):
+        monkeypatch.setenv("MLXQ_CPU_FLAGS", target)
+    loaded = native.Native()
+    if target == "ctypes":
+        loaded.call = functools.partial(eager.call, loaded.pool.address("parallel_for"))
+    return loaded
+
+
+def backend_on(kernels, dtype=mx.float32, may_round=False):
+    return SimpleNamespace(
+        dtype=dtype, prepare=lambda weight, use: NativeProduct(weight, kernels, may_round)
+    )
+
+
+def normal(*shape, dtype=mx.float32):
+    return mx.random.normal(shape, key=mx.random.key(sum(shape))).astype(dtype)
+
+
+def assert_close(result, expected, dtype=mx.float32):
+    assert result.dtype == dtype
+    assert relative_error(result.astype(mx.float32), expected) < weights.TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(("bits", "group"), [(3, 16), (4, 32), (6, 32), (8, 32)])
+def test_affine_products(kernels, bits, group):
+    make = functools.partial(weights.affine, bits, 67, 352, group)
+    weights.check_everything(backend_on(kernels, mx.float16), make)
+    weights.check_everything(backend_on(kernels, may_round=True), make, tolerance=5e-3)
+
+
+def test_extreme_codes_do_not_saturate(kernels):
+    for bits in (4, 6, 8):
+        for code in (0, 2**bits - 1):
+            case = weights.affine(bits, 16, 64, offsets="constant")
+            np.asarray(case.weight.arrays["codes"])[:] = 0xFFFFFFFF if code else 0
+            case.weight.arrays["scales"] = mx.ones((16, 2), mx.float16)
+            y = NativeProduct(case.weight, kernels, True).multiply(-mx.ones((1, 64)))
+            np.testing.assert_allclose(y, -64 * (code - 2 ** (bits - 1)), rtol=1e-5)
+
+
+def test_float_products(kernels):
+    backend = backend_on(kernels, mx.bfloat16)
+    weights.check_everything(backend, functools.partial(weights.small_float, 67, 352))
+    weights.check_everything(backend, functools.partial(weights.dense, BF16, 67, 101))
+
+
+@pytest.mark.parametrize(("words", "codebook"), [(48, "mcg"), (40, "mul1")])
+def test_trellis_products(kernels, words, codebook):
+    make = functools.partial(weights.trellis, words, codebook, 200, 256)
+    weights.check_everything(backend_on(kernels), make, lookups=False)
+    weights.check_everything(backend_on(kernels, may_round=True), make, 5e-3, lookups=False)
+    case = weights.trellis_table(3, 21, 256)
+    weights.check_lookup(NativeProduct(case.weight, kernels, False), case, mx.float32)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_attention_matches_mlx(kernels, dtype):
+    attention = Operations(kernels).attention
+    for length, keys in ((1, 131), (3, 3), (37, 70), (70, 70)):
+        q = normal(2, length, 4, 40, dtype=dtype).swapaxes(1, 2)
+        k = normal(2, 2, keys + 9, 40, dtype=dtype)[:, :, :keys]
+        v = normal(2, 2, keys, 22, dtype=dtype)
+        kept = (normal(2, 1, length, keys) > 0) | (mx.arange(keys) == keys - 1)
+        for options in (
+            {},
+            {"mask": "causal"},
+            {"mask": kept},
+            {"mask": mx.where(kept[0, 0], normal(length, keys), -mx.inf)},
+            {"mask": "causal", "sinks": normal(4)},
+        ):
+            wide = (array.astype(mx.float32) for array in (q, k, v))
+            expected = mx.fast.scaled_dot_product_attention(*wide, scale=0.3, **options)
+            assert_close(attention(q, k, v, scale=0.3, **options), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", weights.DTYPES, ids=str)
+def test_rowwise_operations_match_mlx(kernels, dtype):
+    operations = Operations(kernels)
+    x, gain = normal(2, 5, 3, 70, dtype=dtype).swapaxes(1, 2), normal(70, dtype=dtype)
+    wide = x.astype(mx.float32)
+    expected = mx.fast.rms_norm(wide, gain.astype(mx.float32), 1e-3)
+    assert_close(operations.rms_norm(x, gain, 1e-3), expected, dtype)
+    assert_close(operations.rms_norm(x, None, 1e-3), mx.fast.rms_norm(wide, None, 1e-3), dtype)
+    gate = (x * 32)[..., ::-1]
+    expected = gate * mx.sigmoid(gate.astype(mx.float32)) * wide
+    assert_close(operations.swiglu(gate, x), expected, dtype)
+    for dims, traditional, base, offset, freqs in (
+        (70, False, 10000.0, 0, None),
+        (40, True, 500.0, 19, None),
+        (64, False, None, mx.array([3, 11]), mx.arange(1.0, 33.0)),
+    ):
+        options = {"traditional": traditional, "base": base, "offset": offset, "freqs": freqs}
+        expected = mx.fast.rope(wide, dims, scale=0.5, **options)
+        assert_close(operations.rope(x, dims, scale=0.5, **options), expected, dtype)
+
+
+def test_loading_changes_nothing_for_other_models(tmp_path):
+    from mlx_lm.models import base, llama
+
+    before = (dict(vars(mx.fast)), dict(vars(llama)), dict(vars(base)), llama.Attention.__call__)
+    folder = write_model(tmp_path / "model", *float_model("llama"))
+    ours, _ = mlxq.load(folder, backend="cpu")
+    theirs, _ = mlx_lm.load(str(folder))
+    assert before == (vars(mx.fast), vars(llama), vars(base), llama.Attention.__call__)
+    assert type(theirs.layers[0].self_attn) is llama.Attention
+    assert type(ours.layers[0].self_attn) is not llama.Attention
+
+
+@pytest.mark.skipif(platform.system() == "Darwin", reason="a Mac uses Metal")
+def test_without_a_compiler_it_runs_and_says_why_it_is_slow():
+    arguments = ("generate", "--model", model_of("jq4-granite"), "-p", "Hello", "-m", 3)
+    done = run_mlxq(*arguments, PATH="/nowhere", CXX="")
+    assert done.returncode == 0
+    assert b"very slow" in done.stderr and b"C++ compiler" in done.stderr
+    assert done.stdout == run_mlxq(*arguments, "--dtype", "float32").stdout
+
+
+def test_a_named_backend_does_not_fall_back(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(BackendError, match="no-such-compiler"):
+        mlxq.load(model_of("jq4-granite"), backend="cpu")
+
+
+@pytest.mark.skipif(not IS_LINUX, reason="only Linux builds the bridge")
+def test_without_the_bridge_kernels_are_called_directly(monkeypatch):
+    def no_headers():
+        raise BackendError("Python.h: No such file or directory")
+
+    monkeypatch.setattr(native, "_bridge", no_headers)
+    monkeypatch.setattr(native, "_caller", native._caller.__wrapped__)
+    with pytest.warns(mlxq.MlxqWarning, match="python3-dev"):
+        assert_same_logits(model_of("jq4-granite"), "jq4-granite")
+
+
+def test_concurrent_starts_compile_once(monkeypatch, tmp_path):
+    log, compiler = tmp_path / "log", tmp_path / "compiler"
+    real = shutil.which("c++")
+    compiler.write_text(f'#!/bin/sh\n[ "$1" = --version ] || echo >> {log}\nexec {real} "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("MLXQ_CACHE", str(tmp_path / "cache"))
+    with ThreadPoolExecutor(4) as threads:
+        [path] = set(threads.map(lambda _: build.compiled("pool", ()), range(4)))
+    assert log.read_text() == "\n"
+    assert native.Library(path).address("parallel_for")
+    assert build.compiled("pool", ("-O1",)) != path
