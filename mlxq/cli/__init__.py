@@ -2,6 +2,7 @@
 
 import click
 
+from mlxq.cli.bench import bench
 from mlxq.cli.generate import generate
 from mlxq.cli.quantize import quantize
 
@@ -13,5 +14,6 @@ def main(debug: bool) -> None:
     """Run quantized language models as they were published."""
 
 
+main.add_command(bench)
 main.add_command(generate)
 main.add_command(quantize)
