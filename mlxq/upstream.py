@@ -19,7 +19,8 @@ from mlx_lm import tokenizer_utils, utils
 from mlx_lm.models.activations import swiglu
 from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
 from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
-from mlx_lm.models.rope_utils import initialize_rope
+from mlx_lm.models.gated_delta import gated_delta_ops, gated_delta_update, normalize_qk
+from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE, initialize_rope
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.sample_utils import (
     apply_min_p,
@@ -38,6 +39,7 @@ from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 __all__ = [
     "BPEStreamingDetokenizer",
     "CacheList",
+    "DynamicNTKScalingRoPE",
     "KVCache",
     "PreTrainedTokenizerFast",
     "SPMStreamingDetokenizer",
@@ -49,10 +51,13 @@ __all__ = [
     "apply_top_p",
     "architecture_classes",
     "create_attention_mask",
+    "gated_delta_ops",
+    "gated_delta_update",
     "initialize_rope",
     "load_tokenizer",
     "make_logits_processors",
     "make_prompt_cache",
+    "normalize_qk",
     "scaled_dot_product_attention",
     "set_chat_renderer",
     "swiglu",

@@ -12,16 +12,17 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from mlx_lm.models.gated_delta import gated_delta_ops
+from support import cross, weights
+from support.folders import BF16, assert_same_logits, model_of, relative_error
+from support.models import float_model, write_model
+from support.tools import run_mlxq
 
 import mlxq
 from mlxq.backends.cpu import build, eager, native
 from mlxq.backends.cpu.operations import Operations
 from mlxq.backends.cpu.products import NativeProduct
 from mlxq.errors import BackendError
-from support import cross, weights
-from support.folders import BF16, assert_same_logits, model_of, relative_error
-from support.models import float_model, write_model
-from support.tools import run_mlxq
 
 IS_LINUX = sys.platform == "linux"
 HAS_AVX2 = IS_LINUX and " avx2 " in Path("/proc/cpuinfo").read_text()
@@ -129,6 +130,18 @@ def test_rowwise_operations_match_mlx(kernels, dtype):
         options = {"traditional": traditional, "base": base, "offset": offset, "freqs": freqs}
         expected = mx.fast.rope(wide, dims, scale=0.5, **options)
         assert_close(operations.rope(x, dims, scale=0.5, **options), expected, dtype)
+
+
+@pytest.mark.parametrize("decay_shape", [(2, 5, 4), (2, 5, 4, 22)])
+def test_gated_delta_matches_mlx_lm(kernels, decay_shape):
+    q, k, v = normal(2, 5, 2, 22), normal(2, 5, 3, 22)[:, :, 1:] / 5, normal(2, 5, 4, 11)
+    arguments = (q, k, v, mx.sigmoid(normal(*decay_shape)), normal(2, 5, 4), normal(2, 4, 11, 22))
+    kept = mx.array([[True] * 5, [False, False, True, True, True]])
+    for mask in (None, kept):
+        y, state = Operations(kernels).gated_delta(*arguments, mask)
+        expected_y, expected_state = gated_delta_ops(*arguments, mask)
+        assert_close(y[:, 2:], expected_y[:, 2:])
+        assert_close(state, expected_state)
 
 
 def test_loading_changes_nothing_for_other_models(tmp_path):

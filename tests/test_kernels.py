@@ -6,16 +6,16 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from support import packing, weights
+from support.folders import BF16
+from support.tools import folder_from
+from support.weights import DTYPES, check_everything
 
 from mlxq.backends.base import Use
 from mlxq.backends.cpu.backend import CpuBackend
 from mlxq.backends.selection import select_backend
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
-from support import packing, weights
-from support.folders import BF16
-from support.tools import folder_from
-from support.weights import DTYPES, check_everything
 
 # The inputs of the models that mlxq exists to run: Granite, DeepSeek-OCR, Llama 3, Step-3.5.
 REAL_WIDTHS = (768, 896, 1024, 1280, 1792, 2048, 3072, 4096, 6848, 11264, 12288, 14336)
@@ -119,7 +119,8 @@ def test_zero_points_and_float16_scales_are_exact_in_every_type(on, dtype):
 @pytest.mark.parametrize("stored", [np.float32, np.float16, BF16])
 @pytest.mark.parametrize("columns", [37, 272])
 def test_dense(on, stored, columns):
-    check_everything(on(), functools.partial(weights.dense, stored, 67, columns))
+    backend, make = on(), functools.partial(weights.dense, stored, 67, columns)
+    check_everything(backend, make, lookups=backend.name != "metal")  # there it is MLX's indexing
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,5 +1,6 @@
 """What a format hands on: packed weights that can be read in stripes, and the other tensors."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ import numpy as np
 from mlxq.arrays import HostArray
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import FLOATS, Tensor
-from mlxq.schemes.base import Matrix
+from mlxq.schemes.base import Layout, Matrix
 from mlxq.schemes.dense import Dense
 
 
@@ -36,6 +37,10 @@ class Source:
     @property
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return self.read(0, 0).layout
 
     def selected(self, rows: HostArray) -> "Source":
         """A matrix of just these rows."""

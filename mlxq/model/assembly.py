@@ -1,5 +1,6 @@
 """Turning matched weights into layers, and putting them in the model."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 
 import mlx.core as mx
@@ -13,8 +14,9 @@ from mlxq.backends.reference import ReferenceBackend
 from mlxq.formats.base import Source
 from mlxq.model.architecture import parameter_shapes
 from mlxq.model.composites import JoinedLayer, MixedExperts, SharedProduct, SomeOutputs
+from mlxq.model.fusion import sibling_groups
 from mlxq.model.layers import Layer, PackedEmbedding, PackedLayer
-from mlxq.model.placement import Placement, Run, Runs, row_count
+from mlxq.model.placement import Placement, Run, Runs, joined, row_count
 from mlxq.model.reading import dense_matrix, read_weight
 from mlxq.model.tracing import Value
 from mlxq.schemes.base import INPUT_STEP, Weight
@@ -38,12 +40,23 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
     maker = _LayerMaker(backend)
     layers: dict[str, Layer] = {}
     parameters = {}
+
+    def use_of(name: str) -> Use | None:
+        path, _, role = name.rpartition(".")
+        is_matrix = role == "weight" and bool(shapes[name]) and shapes[name][-1] >= MIN_COLUMNS
+        return _USES.get(type(modules.get(path))) if is_matrix else None
+
+    for group in sibling_groups(values):
+        uses, first = set(map(use_of, group)), next(iter(group))
+        if len(uses) == 1 and (use := uses.pop()):
+            fused = maker.fuse(list(group.values()), use, shapes[first][-1])
+            for name, layer in zip(group, fused, strict=True):
+                layers[name.removesuffix(".weight")] = layer
+                del values[name]
     for name in list(values):
         value = values.pop(name)
-        path, _, role = name.rpartition(".")
-        use = _USES.get(type(modules.get(path))) if role == "weight" else None
-        if use and shapes[name][-1] >= MIN_COLUMNS:
-            layers[path] = maker.make(value, use, shapes[name][-1])
+        if use := use_of(name):
+            layers[name.removesuffix(".weight")] = maker.make(value, use, shapes[name][-1])
         else:
             array = decoded(value, shapes[name][-1]) if isinstance(value, Placement) else value
             if mx.issubdtype(array.dtype, mx.floating):
@@ -102,6 +115,11 @@ class _LayerMaker:
             stacks.append(layers[0] if len(layers) == 1 else JoinedLayer(layers))
         return stacks[0] if len(stacks) == 1 else MixedExperts(stacks, list(alike.values()))
 
+    def fuse(self, siblings: Sequence[Placement], use: Use, inputs: int) -> list[Layer]:
+        shared = SharedProduct(self.make(joined(siblings), use, inputs))
+        edges = [0, *itertools.accumulate(sibling.shape[-2] for sibling in siblings)]
+        return [SomeOutputs(shared, slice(*pair)) for pair in itertools.pairwise(edges)]
+
     def _part(self, matrices: Sequence[Runs], use: Use, inputs: int) -> Layer:
         run = matrices[0][0]
         if not _cuts_a_block(run):
@@ -134,19 +152,19 @@ def _uniform_parts(runs: Runs) -> list[tuple[Hashable, Runs]]:
     """`runs` in the fewest consecutive groups that can each be one weight, with their layouts."""
     parts: list[tuple[Hashable, Runs]] = []
     for run in runs:
-        matrix = run.source.read(0, 0)
-        continues = parts and parts[-1][0] == matrix.layout and run.source.row_block == 1
-        if continues and (not matrix.shared or parts[-1][1][-1].source is run.source):
-            parts[-1] = (matrix.layout, (*parts[-1][1], run))
+        layout = run.source.layout
+        continues = parts and parts[-1][0] == layout and run.source.row_block == 1
+        if continues and (not layout.shared or parts[-1][1][-1].source is run.source):
+            parts[-1] = (layout, (*parts[-1][1], run))
         else:
-            parts.append((matrix.layout, (run,)))
+            parts.append((layout, (run,)))
     return parts
 
 
 def _can_stay_packed(placement: Placement, use: Use) -> bool:
     if use is Use.EMBEDDING:
         runs = placement.matrices[0]
-        has_input_step = not INPUT_STEP.isdisjoint(runs[0].source.read(0, 0).shared)
+        has_input_step = any(name in INPUT_STEP for name, _, _ in runs[0].source.layout.shared)
         is_rotated = runs[0].source.row_block > 1
         return not has_input_step and not is_rotated and len(_uniform_parts(runs)) == 1
     runs = sum(placement.matrices, ())

@@ -11,7 +11,7 @@ class JoinedLayer(Layer):
     """Parts whose outputs lie side by side, and whose encodings keep them from being one weight."""
 
     def __init__(self, parts: Sequence[Layer]) -> None:
-        super().__init__()
+        super().__init__(parts[0].input_dims)
         self.parts = list(parts)
 
     def project(self, x: mx.array) -> mx.array:
@@ -26,7 +26,7 @@ class MixedExperts(Layer):
     """Experts of several encodings, in one stack for each. Every stack sees every input."""
 
     def __init__(self, stacks: Sequence[Layer], members: Sequence[Sequence[int]]) -> None:
-        super().__init__()
+        super().__init__(stacks[0].input_dims)
         self.stacks = list(stacks)
         count = sum(map(len, members))
         # For each stack, every expert's place in it, or -1.
@@ -47,32 +47,48 @@ class MixedExperts(Layer):
 class SharedProduct:
     """One layer that several modules each take some outputs of, run once for each input.
 
-    Siblings such as q, k and v are called in turn with the very same array. A call with another
-    array, or a second call by the same sibling, starts afresh.
+    Siblings such as q, k and v are called in turn with the very same arrays. A call with other
+    arrays, or a second call by the same sibling, starts afresh.
     """
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.members = 0
-        self._pending: tuple[mx.array, mx.array, set[int]] | None = None
+        self._pending: tuple[mx.array, mx.array | None, mx.array, set[int]] | None = None
 
-    def output(self, x: mx.array, member: int) -> mx.array:
+    def output(
+        self, member: int, x: mx.array, indices: mx.array | None, is_sorted: bool
+    ) -> mx.array:
         pending = self._pending  # read once: another thread may replace it
-        if pending is None or pending[0] is not x or member in pending[2]:
-            pending = self._pending = (x, self.layer.project(x), set())
-        pending[2].add(member)
-        if len(pending[2]) == self.members:
+        if (
+            pending is None
+            or pending[0] is not x
+            or pending[1] is not indices
+            or member in pending[3]
+        ):
+            layer = self.layer
+            y = (
+                layer.project(x)
+                if indices is None
+                else layer.project_experts(x, indices, is_sorted)
+            )
+            pending = self._pending = (x, indices, y, set())
+        pending[3].add(member)
+        if len(pending[3]) == self.members:
             self._pending = None
-        return pending[1]
+        return pending[2]
 
 
 class SomeOutputs(Layer):
     def __init__(self, shared: SharedProduct, rows: slice | mx.array) -> None:
-        super().__init__()
+        super().__init__(shared.layer.input_dims)
         self._shared, self._rows, self._member = shared, rows, shared.members
         if not shared.members:
             self.whole = shared.layer  # so that its arrays are in the model, once
         shared.members += 1
 
     def project(self, x: mx.array) -> mx.array:
-        return self._shared.output(x, self._member)[..., self._rows]
+        return self._shared.output(self._member, x, None, False)[..., self._rows]
+
+    def project_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        return self._shared.output(self._member, x, indices, is_sorted)[..., self._rows]

@@ -1,8 +1,10 @@
 """What `load` knows about a model, kept on it for generation and for reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.nn as nn
+
+from mlxq.upstream import TokenizerWrapper
 
 _ATTRIBUTE = "_mlxq_info"
 
@@ -17,6 +19,8 @@ class ModelInfo:
     dtype: str | None = None
     context_length: int | None = None
     vocabulary_size: int | None = None
+    # A draft model is passed without its tokenizer, which must still be checked.
+    tokenizer: TokenizerWrapper | None = field(default=None, repr=False, compare=False)
 
 
 def set_info(model: nn.Module, info: ModelInfo) -> None:

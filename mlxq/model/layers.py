@@ -17,6 +17,18 @@ from mlxq.schemes.dense import Dense
 class Layer(nn.Module):
     """A linear layer is called with `x` alone, and stacked experts with `indices` too."""
 
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.input_dims = inputs
+
+    @property
+    def weight(self) -> mx.array:
+        """For the few architectures that multiply by a layer's weight themselves."""
+        if "weight" in self:
+            stored: mx.array = self["weight"]
+            return stored
+        return self.project(mx.eye(self.input_dims)).T
+
     def __call__(
         self, x: mx.array, indices: mx.array | None = None, sorted_indices: bool = False
     ) -> mx.array:
@@ -39,9 +51,9 @@ class PackedLayer(Layer):
     """One weight on one backend. Its arrays are parameters so that they are counted and seen."""
 
     def __init__(self, product: Product, inputs: int) -> None:
-        super().__init__()
+        super().__init__(inputs)
         weight = product.weight
-        self.product, self.input_dims, self.output_dims = product, inputs, weight.rows
+        self.product, self.output_dims = product, weight.rows
         self._has_input_step = weight.columns != inputs or not INPUT_STEP.isdisjoint(weight.shared)
         if isinstance(weight.encoding, Dense) and not self._has_input_step:
             self["weight"] = weight.arrays["codes"]
@@ -51,14 +63,6 @@ class PackedLayer(Layer):
 
     def _extra_repr(self) -> str:
         return f"{self.input_dims} -> {self.output_dims}, {self.product.weight.encoding}"
-
-    @property
-    def weight(self) -> mx.array:
-        """For the few architectures that multiply by a layer's weight themselves."""
-        if "weight" in self:
-            stored: mx.array = self["weight"]
-            return stored
-        return self.project(mx.eye(self.input_dims)).T
 
     def project(self, x: mx.array) -> mx.array:
         if x.shape[-1] != self.input_dims or not x.size:

@@ -75,6 +75,7 @@ def load(
         dtype=type_name(chosen.dtype),
         context_length=context_length(config),
         vocabulary_size=text_config(config).get("vocab_size"),
+        tokenizer=tokenizer,
     )
     set_info(model, info)
     return model, tokenizer

@@ -9,10 +9,12 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from mlxq.arrays import round_up
+from mlxq.checkpoint.folder import text_config
 from mlxq.errors import FETCH_AGAIN, CheckpointError, some
 from mlxq.model import placement
 from mlxq.model.architecture import Architecture
@@ -48,7 +50,8 @@ def match(
     """A value of the right shape for each of `shapes`, using up all of `values`."""
     values = _rejoined(shapes, values)
     found = {name: value for name, value in values.items() if name in shapes}
-    spare = _Spare({name: value for name, value in values.items() if name not in shapes})
+    unplaced = {name: value for name, value in values.items() if name not in shapes}
+    spare = _Spare(unplaced, text_config(architecture.config))
     missing = {_spelling(name): name for name in shapes if name not in found}
     wanted = {key: shapes[name] for key, name in missing.items()}
     for key, name in missing.items():
@@ -100,7 +103,10 @@ def _row_axis(key: str) -> int:
 class _Spare:
     """The tensors that no parameter has taken yet."""
 
-    def __init__(self, values: Mapping[str, Value]) -> None:
+    def __init__(self, values: Mapping[str, Value], config: Mapping[str, Any]) -> None:
+        heads = config.get("num_attention_heads")
+        counts = (heads, *[config.get("num_key_value_heads") or heads] * 2)
+        self._head_counts = tuple(n if isinstance(n, int) and n > 0 else 1 for n in counts)
         self._values: dict[str, Value] = {}
         self._names: dict[str, str] = {}
         for name, value in values.items():
@@ -122,7 +128,8 @@ class _Spare:
         if key in self._values:
             return self._values.pop(key)
         if parts := self._take_all([_sibling(key, part) for part in FUSIONS.get(_module(key), ())]):
-            return _join(parts, _row_axis(key))
+            axis = _row_axis(key)
+            return _join(self._without_padding(parts, shape[axis]), axis)
         return _stack(self._take_all(self._experts(key, shape)))
 
     def split_for(self, key: str, wanted: Mapping[str, Shape]) -> None:
@@ -140,6 +147,18 @@ class _Spare:
             if whole in self._values and (pieces := _split(self._values[whole], sizes, axis)):
                 del self._values[whole]
                 self._values.update(zip(parts, pieces, strict=True))
+
+    def _without_padding(self, parts: list[Value], rows: int) -> list[Value]:
+        """Parts that were padded one by one, cut to their shares of `rows`."""
+        shares = self._head_counts if len(parts) == 3 else (1,) * len(parts)
+        cut = []
+        for part, share in zip(parts, shares, strict=True):
+            size = rows * share // sum(shares)
+            if isinstance(part, Placement):
+                padded = part.shape[-2] == round_up(size, part.first_source.padded_to)
+                part = part.cut(0, size) if padded else part
+            cut.append(part)
+        return cut
 
     @staticmethod
     def _experts(key: str, shape: Shape) -> list[str]:

@@ -16,9 +16,15 @@ from mlxq import upstream
 # Only these very objects are replaced: one architecture's own `swiglu` may be another function.
 _ORIGINALS = {
     "mx": mx,
-    "scaled_dot_product_attention": upstream.scaled_dot_product_attention,
+    "gated_delta_ops": upstream.gated_delta_ops,
     "swiglu": upstream.swiglu,
 }
+# mlx-lm's shared functions that reach those, and so are run against other globals in turn.
+_GO_BETWEENS = (
+    upstream.gated_delta_update,
+    upstream.normalize_qk,
+    upstream.scaled_dot_product_attention,
+)
 
 
 class Mixin(nn.Module):
@@ -78,6 +84,10 @@ def _rebound(
         if name in used
         and (not only or ((name != "mx" or "fast" in used) and scope.get(name) is only[name]))
     }
+    for name in used if only else ():
+        if name != function.__name__ and any(scope.get(name) is shared for shared in _GO_BETWEENS):
+            inner = _rebound(scope[name], substitutes, only)
+            replaced |= {name: inner} if inner else {}
     if not replaced:
         return None
     copy = FunctionType(

@@ -53,7 +53,8 @@ class _Probes:
             raise _Untraceable
         ids = values[..., 0].reshape(-1, values.shape[-2])
         placement = Placement(tuple(map(self._runs, ids)), stacked=values.ndim == 3)
-        if transposed and not all(source.rows_are_outputs for source in placement.sources()):
+        # Only the turning of a whole Conv1D matrix is what the producer has done already.
+        if transposed and not (output.ndim == 2 and _is_whole_and_upright(placement)):
             raise _Untraceable
         return placement
 
@@ -74,6 +75,11 @@ class _Probes:
         if (changes := np.flatnonzero(np.diff(owners)) + 1).size:
             return sum(map(self._runs, np.split(ids, changes)), ())
         return (Run(self._sources[owners[0]], ids - self._starts[owners[0]]),)
+
+
+def _is_whole_and_upright(placement: Placement) -> bool:
+    source = placement.first_source
+    return source.rows_are_outputs and placement.shape == source.shape
 
 
 def sanitize(

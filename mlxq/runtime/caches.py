@@ -1,5 +1,6 @@
 """Quantizing the KV caches that allow it."""
 
+import math
 from typing import Any
 
 from mlxq import upstream
@@ -18,14 +19,15 @@ def quantize_caches(caches: list[Any], options: Options) -> None:
         return
     for index, cache in enumerate(caches):
         if _allows_quantizing(cache) and cache.offset >= max(options.quantized_kv_start, 1):
-            for width in (cache.keys.shape[-1], cache.values.shape[-1]):
-                if width % options.kv_group_size:
-                    remedy = "kv_group_size 32" if width % 32 == 0 else "no kv_bits"
-                    raise ArgumentError(
-                        f"kv_group_size is {options.kv_group_size}, which does not divide this "
-                        f"model's head size of {width}. Use {remedy}."
-                    )
-            caches[index] = cache.to_quantized(options.kv_group_size, options.kv_bits)
+            # A smaller group serves where the one that was asked for does not divide a head.
+            widths = (cache.keys.shape[-1], cache.values.shape[-1])
+            group = math.gcd(options.kv_group_size, *widths)
+            if group < 32:
+                raise ArgumentError(
+                    f"A cache is quantized in groups of at least 32, which do not divide this "
+                    f"model's head size of {widths[0]}. Use no kv_bits."
+                )
+            caches[index] = cache.to_quantized(group, options.kv_bits)
 
 
 def _allows_quantizing(cache: Any) -> bool:

@@ -1,11 +1,12 @@
 """What every scheme shares: an encoding, and the arrays that hold rows in it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import mlx.core as mx
+import numpy as np
 
 from mlxq.arrays import HostArray
 
@@ -35,6 +36,19 @@ class Encoding(ABC):
         return self, arrays
 
 
+ArrayKinds = tuple[tuple[str, np.dtype[Any], tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Equal for matrices whose arrays can be laid end to end."""
+
+    encoding: Encoding
+    columns: int
+    arrays: ArrayKinds  # each one's name, type and shape for one row
+    shared: ArrayKinds
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Some rows of a weight, on their way from a file.
@@ -49,11 +63,10 @@ class Matrix:
     shared: dict[str, HostArray] = field(default_factory=dict)
 
     @property
-    def layout(self) -> Hashable:
-        """Equal for matrices whose arrays can be laid end to end."""
+    def layout(self) -> Layout:
         rows = tuple((name, a.dtype, a.shape[1:]) for name, a in self.arrays.items())
         shared = tuple((name, a.dtype, a.shape) for name, a in self.shared.items())
-        return self.encoding, self.columns, rows, shared
+        return Layout(self.encoding, self.columns, rows, shared)
 
     def take(self, rows: HostArray) -> "Matrix":
         return replace(self, arrays={name: array[rows] for name, array in self.arrays.items()})

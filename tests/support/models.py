@@ -42,9 +42,8 @@ def _experts(prefix, *names):
     return shapes | {f"{prefix}.gate.weight": (EXPERTS, H)}
 
 
-def _decoder(config, layer, head=True):
-    norms = {"input_layernorm.weight": (H,), "post_attention_layernorm.weight": (H,)}
-    shapes = _under("model.layers.0", layer | norms, "")
+def _decoder(config, layer, head=True, norms=("input_layernorm", "post_attention_layernorm")):
+    shapes = _under("model.layers.0", layer | {f"{norm}.weight": (H,) for norm in norms}, "")
     shapes |= {"model.embed_tokens.weight": (VOCABULARY, H), "model.norm.weight": (H,)}
     return _COMMON | config, shapes | ({"lm_head.weight": (VOCABULARY, H)} if head else {})
 
@@ -63,10 +62,11 @@ ARCHITECTURES = {
         | _mlp("mlp")
         | _under("self_attn", {"q_proj": (H,), "k_proj": (64,), "v_proj": (64,)}, ".bias"),
     ),
-    "gemma": _decoder(
-        {"model_type": "gemma", "head_dim": 32, "tie_word_embeddings": True},
+    "cohere": _decoder(  # mlx-lm's class only knows a tied head
+        {"model_type": "cohere", "logit_scale": 1.0, "tie_word_embeddings": True},
         _SELF_ATTENTION | _mlp("mlp"),
-        False,
+        head=False,
+        norms=("input_layernorm",),
     ),
     "phi3": _decoder(
         {"model_type": "phi3"},
@@ -112,7 +112,7 @@ ARCHITECTURES = {
             "moe_intermediate_size": INNER,
             "n_routed_experts": EXPERTS,
             "num_experts_per_tok": 2,
-            "kv_lora_rank": 64,
+            "kv_lora_rank": 128,
             "q_lora_rank": None,
             **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32),
         },
@@ -120,9 +120,9 @@ ARCHITECTURES = {
             "self_attn",
             {
                 "q_proj": (256, H),
-                "kv_a_proj_with_mqa": (96, H),
-                "kv_a_layernorm": (64,),
-                "kv_b_proj": (256, 64),
+                "kv_a_proj_with_mqa": (160, H),
+                "kv_a_layernorm": (128,),
+                "kv_b_proj": (256, 128),
                 "o_proj": (H, H),
             },
         )

@@ -1,4 +1,4 @@
-"""Native stand-ins for attention, norms, rotary embeddings and gates.
+"""Native stand-ins for attention, norms, rotary embeddings, gates and the gated delta rule.
 
 Each has the signature of the function that it replaces, and passes on to it any call that the
 kernel does not cover, so MLX also remains the judge of what is invalid.
@@ -18,7 +18,7 @@ _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
 class Operations:
     def __init__(self, native: Native) -> None:
-        self._call = native.call
+        self._native, self._call = native, native.call
         rowwise = native.library("rowwise")
         self._rms_norm = rowwise.address("rms_norm")
         self._rope = rowwise.address("rope")
@@ -35,7 +35,7 @@ class Operations:
         fast = SimpleNamespace(**vars(mx.fast) | ours)
         return {
             "mx": SimpleNamespace(**vars(mx) | {"fast": fast}),
-            "scaled_dot_product_attention": self.cached_attention,
+            "gated_delta_ops": self.gated_delta,
             "swiglu": self.swiglu,
         }
 
@@ -110,22 +110,46 @@ class Operations:
             1, 2
         )
 
-    def cached_attention(
+    def gated_delta(
         self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        cache: Any,
-        scale: float,
-        mask: str | mx.array | None,
-        sinks: mx.array | None = None,
-    ) -> mx.array:
-        if hasattr(cache, "bits"):
-            quantized: mx.array = upstream.scaled_dot_product_attention(
-                queries, keys, values, cache, scale, mask, sinks
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        g: mx.array,
+        beta: mx.array,
+        state: mx.array | None = None,
+        mask: mx.array | None = None,
+    ) -> tuple[mx.array, mx.array]:
+        batch, length, heads, width = v.shape
+        state_shape = (batch, heads, width, q.shape[3])
+        if not (
+            state is not None
+            and state.shape == state_shape
+            and q.shape == k.shape
+            and q.shape[:2] == (batch, length)
+            and v.size
+            and heads % q.shape[2] == 0
+            and all(array.dtype in _FLOATS for array in (q, k, v, g, beta, state))
+        ):
+            result: tuple[mx.array, mx.array] = upstream.gated_delta_ops(
+                q, k, v, g, beta, state, mask
             )
-            return quantized
-        return self.attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
+            return result
+        decay = mx.broadcast_to(
+            g if g.ndim == 4 else g[..., None], (batch, length, heads, q.shape[3])
+        )
+        betas = mx.broadcast_to(beta, (batch, length, heads))[..., None]
+        keep = (
+            q
+            if mask is None
+            else mx.broadcast_to(mask.astype(mx.bool_), (batch, length))[..., None]
+        )
+        kernel = self._native.library("gated_delta").address("gated_delta")
+        inputs, shapes = (q, k, v, decay, betas, state, keep), (v.shape, state_shape)
+        y, state = self._call(
+            kernel, inputs, 7, shapes, (q.dtype, mx.float32), (float(mask is not None),)
+        )
+        return y, state
 
 
 @functools.lru_cache(maxsize=64)
