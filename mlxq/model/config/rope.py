@@ -1,0 +1,42 @@
+"""RoPE's settings, which transformers 4 and 5 spell differently."""
+
+from mlxq.model.config.base import Config, fill
+
+
+def rope_type(config: Config) -> str:
+    scaling = config.get("rope_scaling")
+    kind = isinstance(scaling, dict) and (scaling.get("rope_type") or scaling.get("type"))
+    return {"su": "longrope", "mrope": "default"}.get(str(kind), str(kind or "default"))
+
+
+def spell_rope_both_ways(config: Config) -> None:
+    parameters = config.get("rope_parameters")
+    if isinstance(parameters, dict):
+        if isinstance(sliding := parameters.get("sliding_attention"), dict):
+            fill(config, "rope_local_base_freq", sliding.get("rope_theta"))
+        if isinstance(full := parameters.get("full_attention"), dict):
+            parameters = full
+        # Where a config has both spellings, transformers reads this one.
+        for key in ("rope_theta", "partial_rotary_factor"):
+            if parameters.get(key) is not None and not isinstance(config.get(key), list):
+                config[key] = parameters[key]
+        if rope_type({"rope_scaling": parameters}) != "default":
+            scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}
+            fill(config, "rope_scaling", scaling)
+    if (kind := rope_type(config)) != "default":
+        scaling = {key: value for key, value in config["rope_scaling"].items() if value is not None}
+        config["rope_scaling"] = scaling = scaling | {"type": kind, "rope_type": kind}
+        if kind in ("yarn", "longrope"):
+            key = "original_max_position_embeddings"
+            fill(scaling, key, config.get(key) or config.get("max_position_embeddings"))
+            fill(config, key, scaling.get(key))
+    # Qwen3.5's and Ministral 3's classes read only the newer spelling.
+    if parameters is None and config.get("rope_theta") and _reads_only_parameters(config):
+        kept = {
+            key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config
+        }
+        config["rope_parameters"] = {"rope_type": kind} | (config.get("rope_scaling") or {}) | kept
+
+
+def _reads_only_parameters(config: Config) -> bool:
+    return str(config.get("model_type")).startswith(("qwen3_5", "ministral3", "glm_moe_dsa"))
