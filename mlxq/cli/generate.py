@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlxq
+from mlxq.cli import speculation
 from mlxq.cli.command import Command
 from mlxq.cli.options import backend_options, generation_options, model_options
 from mlxq.cli.prompt import read_prompt
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as plain text.")
 @generation_options
+@speculation.options
 @backend_options
 @click.option("--json", "as_json", is_flag=True, help="Print the reply and its figures as JSON.")
 def generate(
@@ -45,6 +47,7 @@ def generate(
     images: tuple[str, ...],
     system_prompt: str | None,
     ignore_chat_template: bool,
+    draft_model: str | None,
     dtype: Any,
     backend: Any,
     as_json: bool,
@@ -53,6 +56,7 @@ def generate(
     """Write one reply to stdout, and its rates to stderr."""
     if system_prompt is not None and ignore_chat_template:
         raise click.UsageError("--system-prompt needs the chat template.")
+    speculates = speculation.is_asked_for(draft_model, options)
     text = read_prompt(prompt, prompt_file)
     if not text:
         raise ArgumentError("The prompt is empty. Give some text.")
@@ -69,6 +73,8 @@ def generate(
         options["images"] = _read_images(images, model, revision)
     with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
         loaded, tokenizer = mlxq.load(model, dtype, backend, revision=revision)
+        if draft_model is not None:
+            options["draft_model"] = speculation.load_draft(draft_model, loaded, dtype, backend)
 
     request: Any = text
     if tokenizer.has_chat_template and not ignore_chat_template:
@@ -87,6 +93,8 @@ def generate(
     write_result(json.dumps(_record(chunks, info_of(loaded))) + "\n" if as_json else "\n")
     if chunks and not as_json:
         write_note(_figures(chunks[-1]))
+        if speculates:
+            write_note(speculation.figures(chunks[-1]))
 
 
 def _read_images(paths: tuple[str, ...], model: str, revision: str | None) -> list[Any]:
@@ -108,6 +116,7 @@ def _record(chunks: "list[mlxq.Chunk]", info: "ModelInfo") -> dict[str, Any]:
         "tokens": [chunk.token for chunk in chunks],
         "finish_reason": chunks[-1].finish_reason if chunks else "length",
         **{name: getattr(chunks[-1], name) if chunks else 0 for name in figures},
+        **speculation.record(chunks),
         "format": info.format,
         "backend": info.backend,
         "dtype": info.dtype,

@@ -1,7 +1,8 @@
 """The token loop: read the prompt into the cache, then run the model once for each token."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,6 +17,18 @@ from mlxq.runtime.sampling import Sampler
 # Bounds the activations, and the length of a GPU command buffer, which a watchdog limits.
 PREFILL_STEP = 512
 
+Step = tuple[mx.array, mx.array]  # the next token and the largest logit, perhaps still being made
+
+
+class Decoder(NamedTuple):
+    """A model that has read the prompt, for a token loop other than the plain one."""
+
+    run: Callable[[mx.array], mx.array]
+    step: Callable[[mx.array], Step]
+    caches: list[Any]
+    sampler: Sampler
+    looks_ahead: bool
+
 
 def generate_tokens(
     model: nn.Module,
@@ -23,10 +36,11 @@ def generate_tokens(
     options: Options,
     count: float,
     embed: Callable[[], mx.array] | None = None,
+    loop: Callable[[Decoder, list[int], Step, float], Iterator[int]] | None = None,
 ) -> Generator[int, None, None]:
     """Up to `count` tokens. The caller looks for the end of the turn.
 
-    `embed` gives the embeddings of a prompt that has images.
+    `embed` gives the embeddings of a prompt that has images. `loop` takes over after the prompt.
     """
     embeddings = embed() if embed else None
     caches = upstream.make_prompt_cache(model)
@@ -64,18 +78,21 @@ def generate_tokens(
     # A GPU is given the next step before this one is read, so that it never waits for Python.
     looks_ahead = mx.default_device() == mx.gpu and info_of(model).backend != "cpu"
     pending = step(mx.array(prompt[-1:]), len(prompt) - 1)
+    if loop:
+        yield from loop(Decoder(run, step, caches, sampler, looks_ahead), prompt, pending, count)
+        return
     while count > 0:
         count -= 1
         token, largest = pending
         if looks_ahead and count > 0:
             pending = step(token)
-        _require_finite(model, float(largest))
+        require_finite(model, float(largest))
         yield int(token.item())  # type: ignore[arg-type]
         if not looks_ahead and count > 0:
             pending = step(token)
 
 
-def _require_finite(model: nn.Module, largest_logit: float) -> None:
+def require_finite(model: nn.Module, largest_logit: float) -> None:
     if math.isfinite(largest_logit):
         return
     info = info_of(model)

@@ -16,6 +16,7 @@ from mlxq.runtime.images import Images, image_prompt
 from mlxq.runtime.memory import generation_limits, peak_memory
 from mlxq.runtime.options import OptionArguments, Options
 from mlxq.runtime.prompts import Prompt, prompt_tokens
+from mlxq.runtime.speculation import Speculation, plan_speculation
 from mlxq.runtime.stops import StopFilter
 from mlxq.upstream import TokenizerWrapper
 
@@ -35,6 +36,8 @@ class Chunk:
         prompt_tps: Prompt tokens a second, up to the first generated token.
         generation_tps: Tokens a second after the first; 0 until there is a second.
         peak_memory: The process's peak so far, in GB.
+        draft_tokens, accepted_draft_tokens: The guesses of speculative decoding, and those of them
+            that are in the reply.
     """
 
     text: str
@@ -45,6 +48,8 @@ class Chunk:
     generation_tokens: int
     generation_tps: float
     peak_memory: float
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 def stream_generate(
@@ -75,15 +80,20 @@ def stream_generate(
         stop: Text, or a list of texts, that ends the reply and is left out of it.
         kv_bits, kv_group_size, quantized_kv_start: Quantize the KV cache once it holds that many
             tokens. Sliding and recurrent caches stay as they are.
+        draft_model: A smaller model with the same tokenizer, which guesses tokens for `model` to
+            check several at a time.
+        prompt_lookup: Guess from the prompt and the reply so far, with no second model.
+        num_draft_tokens: The most guesses in a step: by default 3, or 7 with `prompt_lookup`.
 
     Raises:
         MlxqError: At once for a bad option or prompt; while reading, if the logits are not finite.
     """
     settings = Options(max_tokens, **options)
+    speculation = plan_speculation(model, tokenizer, settings)
     if seen := image_prompt(model, tokenizer, prompt, images):
-        return _chunks(model, tokenizer, seen.tokens, settings, seen.embeddings)
+        return _chunks(model, tokenizer, seen.tokens, settings, seen.embeddings, speculation)
     tokens = prompt_tokens(prompt, tokenizer, info_of(model))
-    return _chunks(model, tokenizer, tokens, settings)
+    return _chunks(model, tokenizer, tokens, settings, speculation=speculation)
 
 
 def generate(
@@ -106,6 +116,7 @@ def _chunks(
     prompt: list[int],
     options: Options,
     embed: Callable[[], mx.array] | None = None,
+    speculation: Speculation | None = None,
 ) -> Generator[Chunk, None, None]:
     limit = math.inf if options.max_tokens < 0 else options.max_tokens
     if context := info_of(model).context_length:
@@ -114,7 +125,7 @@ def _chunks(
         return
     detokenizer, stops = tokenizer.detokenizer, StopFilter(options.stop_strings)
     known_tokens = len(tokenizer)  # a model's vocabulary may be padded beyond them
-    tokens = generate_tokens(model, prompt, options, limit, embed)
+    tokens = generate_tokens(model, prompt, options, limit, embed, speculation)
     with generation_limits(), contextlib.closing(tokens):
         started = time.perf_counter()
         for count, token in enumerate(tokens, 1):
@@ -139,6 +150,8 @@ def _chunks(
                 generation_tokens=count,
                 generation_tps=(count - 1) / (now - first) if count > 1 else 0.0,
                 peak_memory=peak_memory() / 1e9,
+                draft_tokens=speculation.drafted if speculation else 0,
+                accepted_draft_tokens=speculation.accepted if speculation else 0,
             )
             if reason:
                 return

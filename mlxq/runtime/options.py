@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
+import mlx.nn as nn
+
 from mlxq.errors import ArgumentError
 
 KV_BITS = (2, 3, 4, 5, 6, 8)
@@ -26,6 +28,9 @@ class OptionArguments(TypedDict, total=False):
     kv_bits: int | None
     kv_group_size: int
     quantized_kv_start: int
+    draft_model: nn.Module | None
+    num_draft_tokens: int | None
+    prompt_lookup: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,9 @@ class Options:
     kv_bits: int | None = None
     kv_group_size: int = 64
     quantized_kv_start: int = 0
+    draft_model: nn.Module | None = None
+    num_draft_tokens: int | None = None
+    prompt_lookup: bool = False
 
     def __post_init__(self) -> None:
         rules = {
@@ -59,10 +67,20 @@ class Options:
             "kv_bits": (self.kv_bits in (None, *KV_BITS), f"one of {KV_BITS}"),
             "kv_group_size": (self.kv_group_size in KV_GROUP_SIZES, f"one of {KV_GROUP_SIZES}"),
             "quantized_kv_start": (_whole(self.quantized_kv_start, 0), "a count"),
+            "num_draft_tokens": (
+                self.num_draft_tokens is None or _whole(self.num_draft_tokens, 1),
+                "a count from 1 up",
+            ),
+            "prompt_lookup": (isinstance(self.prompt_lookup, bool), "True or False"),
         }
         for name, (valid, remedy) in rules.items():
             if not valid:
                 raise ArgumentError(f"{name} is {getattr(self, name)!r}. Use {remedy}.")
+        if not isinstance(self.draft_model, nn.Module | None):
+            kind = type(self.draft_model).__name__
+            raise ArgumentError(f"draft_model is a {kind}. Use a model: mlxq.load(path)[0].")
+        if self.draft_model is not None and self.prompt_lookup:
+            raise ArgumentError("Both draft_model and prompt_lookup are given. Use one of them.")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
