@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support import folders
 from support.folders import assert_same_logits, copy_of, edit_json, edit_tensors, write_container
+from tokenizers import Tokenizer
 
 import mlxq
 from mlxq.checkpoint.safetensors import read_header
@@ -178,3 +179,21 @@ def test_a_folder_that_cannot_load_says_why(folder, damage, cause):
 def test_a_mistyped_path_is_not_a_hub_error(tmp_path):
     with pytest.raises(mlxq.MlxqError, match=r"does not exist\. Give the path"):
         mlxq.load(str(tmp_path / "typo"))
+
+
+@pytest.mark.parametrize("changes", [{"rms_norm_eps": 1}, {"use_cache": "yes"}])
+def test_the_tokenizer_loads_whatever_transformers_thinks_of_the_config(tmp_path, changes):
+    folder = copy_of("jq4-llama-i8", tmp_path)
+    text = "The capital of France"
+    expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    edit_json(folder / "config.json", **changes)
+    assert mlxq.load(folder)[1].encode(text) == expected
+
+
+def test_limits_on_tensors_and_layers(folder):
+    edit_json(folder / "config.json", num_hidden_layers=10**9)
+    with pytest.raises(mlxq.MlxqError, match="num_hidden_layers is 1000000000, and the limit"):
+        mlxq.load(folder)
+    write_container(folder / SHARD, [{"data_offsets": 0}] * 500_001, b"")
+    with pytest.raises(mlxq.MlxqError, match="more than 500,000 tensors"):
+        mlxq.load(folder)

@@ -13,6 +13,7 @@ from mlxq.checkpoint.jsonfile import LFS_POINTER, MAX_JSON_BYTES, lfs_pointer_er
 from mlxq.checkpoint.tensors import HOST_TYPES, Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
 
+MAX_TENSORS = 500_000  # in one file
 MAX_AXES = 8
 MAX_AXIS_LENGTH = 2**31 - 1  # MLX's own limit
 
@@ -26,6 +27,8 @@ class Header:
 def read_header(path: Path) -> Header:
     """The tensors of one file, each checked to lie inside it and apart from the others."""
     text, file_size = _header_text(path)
+    if text.count(b'"data_offsets"') > MAX_TENSORS:  # counted first, as parsing takes far longer
+        raise _damaged(path, f"describes more than {MAX_TENSORS:,} tensors")
     try:
         entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:

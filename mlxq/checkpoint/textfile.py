@@ -3,7 +3,7 @@
 import contextlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mlxq.checkpoint.jsonfile import LFS_POINTER, MAX_JSON_BYTES, lfs_pointer_error
@@ -32,17 +32,21 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """`folder`, or a stand-in whose tokenizer files are in the one encoding transformers reads."""
+def in_plain_utf8(folder: Path, replaced: Mapping[str, str] | None = None) -> Iterator[Path]:
+    """`folder`, or a stand-in whose tokenizer files are in the one encoding transformers reads.
+
+    `replaced` gives other texts for some of its files, by name.
+    """
     files = {path for pattern in _TEXT_FILES for path in folder.glob(pattern)}
-    recoded = set(filter(_needs_recoding, files))
-    if not recoded:
+    texts = {path.name: read_text(path) for path in filter(_needs_recoding, files)}
+    texts |= replaced or {}
+    if not texts:
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:
         for path in folder.iterdir():
-            if path in recoded:
-                Path(temporary, path.name).write_bytes(read_text(path).encode())
+            if path.name in texts:
+                Path(temporary, path.name).write_bytes(texts[path.name].encode())
             else:
                 Path(temporary, path.name).symlink_to(path.absolute())
         yield Path(temporary)

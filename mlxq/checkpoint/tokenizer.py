@@ -1,5 +1,6 @@
 """A folder's tokenizer, and every token that ends a turn."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from mlxq.errors import FETCH_AGAIN, CheckpointError, MlxqError, brief
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
 _JSON_FILES = ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "vocab.json")
 _FEWEST_TOKENS = 16
+# All that transformers reads from config.json to choose and set up a tokenizer.
+_CONFIG_KEYS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 # Templates close a turn with these, and configs often forget to list them.
 _END_OF_TURN = (
     "<|im_end|>",
@@ -48,8 +51,7 @@ def _load_vocabulary(folder: Path, config: dict[str, Any]) -> upstream.Tokenizer
     try:
         tokenizer = load_paddle_tokenizer(folder, config)
         if tokenizer is None:
-            with in_plain_utf8(folder) as readable:
-                tokenizer = upstream.load_tokenizer(readable, config)
+            tokenizer = _load_with_transformers(folder, config)
     except MlxqError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
@@ -62,6 +64,20 @@ def _load_vocabulary(folder: Path, config: dict[str, Any]) -> upstream.Tokenizer
     if not (folder / "tokenizer.json").exists() and tokenizer.vocab_size < _FEWEST_TOKENS:
         raise _no_tokenizer(folder)
     return tokenizer
+
+
+def _load_with_transformers(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:
+    try:
+        with in_plain_utf8(folder) as readable:
+            return upstream.load_tokenizer(readable, config)
+    except MlxqError:
+        raise
+    except Exception:
+        # It validates the model's settings too, and is stricter than mlx-lm: 1 is no float to it.
+        stated = read_optional_json(folder / "config.json")
+        bare = json.dumps({key: stated[key] for key in _CONFIG_KEYS if key in stated})
+    with in_plain_utf8(folder, {"config.json": bare}) as readable:
+        return upstream.load_tokenizer(readable, config)
 
 
 def _no_tokenizer(folder: Path) -> CheckpointError:

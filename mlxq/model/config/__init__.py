@@ -37,6 +37,9 @@ _MODEL_TYPES = {
     "qwen3_5_text": "qwen3_5",
 }
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+# Building a model takes time and memory for each layer, before any tensor can contradict it.
+MAX_LAYERS = 1000
 
 
 def for_mlx_lm(config: Config) -> Config:
@@ -57,6 +60,9 @@ def normalised(config: Config, fields: Collection[str] | None) -> Config:
         if "vocab_size" in nested:  # Gemma's wrappers overwrite it with their own
             config["vocab_size"] = nested["vocab_size"]
         return config
+    for key in _DEPTH_KEYS:
+        if isinstance(config.get(key), int) and config[key] > MAX_LAYERS:
+            raise ValueError(f"{key} is {config[key]}, and the limit is {MAX_LAYERS}")
     model_type = str(config.get("model_type"))
     spell_rope_both_ways(config)
     for synonyms in _SYNONYMS:

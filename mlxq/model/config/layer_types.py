@@ -34,14 +34,13 @@ _SLIDES: dict[str, Callable[[Config, int], Any]] = {
     ),
     "qwen3_moe": lambda c, layer: c.get("use_sliding_window"),
 }
-_MAX_LAYERS = 10_000
 
 
 def spell_layer_types(config: Config, model_type: str) -> None:
     kinds = config.get("layer_types")
     if model_type in _SLIDES and config.get("sliding_window"):
         if not kinds:
-            layers = range(min(config["num_hidden_layers"], _MAX_LAYERS))
+            layers = range(config["num_hidden_layers"])
             config[SLIDING] = [bool(_SLIDES[model_type](config, layer)) for layer in layers]
         # Mistral's classes apply windows themselves, but only beside a layer that has none.
         elif model_type not in ("mistral", "ministral3") or "full_attention" not in kinds:
