@@ -152,3 +152,21 @@ def test_granite_matches_deliverances_bytes_and_answers(tmp_path):
     assert ours == theirs
     done = run_mlxq("generate", "--model", output, "--prompt", "What is the capital of France?")
     assert done.stdout == b"The capital of France is Paris.\n"
+
+
+@pytest.mark.parametrize("kind", ["Q4", "I8", "float"])
+def test_a_tensor_cut_into_parts_is_joined(tmp_path, kind):
+    config, weights = float_model("llama")
+    tensors, decoded = as_jlama(weights, "Q4" if kind == "float" else kind)
+    name = "model.embed_tokens.weight"
+    if kind == "float":
+        del tensors[name + ".qb"]
+        tensors[name] = decoded[name]
+    for suffix in [""] if kind == "float" else ["", ".qb"]:
+        for number, rows in enumerate(np.split(tensors.pop(name + suffix), 12)):
+            tensors[f"{name}-part-{number}{suffix}"] = rows
+    assert_runs_like(write_model(tmp_path / "model", config, tensors), config, decoded)
+
+    rest = {key: values for key, values in tensors.items() if "-part-3" not in key}
+    with pytest.raises(mlxq.MlxqError, match=f"do not add up to {name}"):
+        mlxq.load(write_model(tmp_path / "incomplete", config, rest))
