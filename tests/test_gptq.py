@@ -198,6 +198,7 @@ def test_symmetric_zeros_overrule_a_wrong_label(tmp_path):
         ("awq-qwen2", {"version": "gemv"}, "'gemv'"),
         ("awq-qwen2", {"version": "GEMV_FAST"}, "gemv_fast"),
         ("awq-qwen2", {"version": "marlin"}, "marlin"),
+        ("awq-qwen2", {"bits": 8}, "AWQ weights of 8 bits"),
         ("autoround-llama-2-3bit", {"data_type": "mx_fp"}, "mx_fp"),
         ("autoround-llama-2-3bit", {"packing_format": "auto_round:llm_compressor"}, "compressor"),
     ],
@@ -227,6 +228,42 @@ def test_damaged_layers(tmp_path, part, change, cause):
     edit_tensors(folder := copy_of("gptq-act-order", tmp_path), edit)
     with pytest.raises(mlxq.MlxqError, match=f"{UP_PROJ}.*{cause}"):
         mlxq.load(folder)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"extra_config": {"(": {"group_size": 64}, "attn": {"group_size": 64}}},
+        {"extra_config": {"proj": {"group_size": 64}, "model.layers.0.mlp.up_proj": {"bits": 4}}},
+        {"dynamic": {"+:mlp": {"group_size": 64}, "+:.*attn": {"group_size": 64}}},
+    ],
+)
+def test_overrides_choose_between_sizes_that_give_as_many_groups(tmp_path, table):
+    # 128 inputs make two groups at either size.
+    whole = ("attn", "gate", "down") if "proj" in table.get("extra_config", ()) else ("attn",)
+
+    def options(name):
+        return {"group": 64 if any(part in name for part in whole) else 96, "g_idx": False}
+
+    check(tmp_path, packed_model("llama", options), GPTQ | {"group_size": 96} | table)
+
+
+def test_a_float_model_under_a_stale_label(tmp_path):
+    check(tmp_path, packed_model("llama", lambda _: None), GPTQ)
+
+
+def test_autorounds_float_types_are_refused_by_name_without_a_qweight(tmp_path):
+    config, weights = float_model("llama")
+    weights[f"{UP_PROJ}.weight_packed"] = np.uint8(weights.pop(f"{UP_PROJ}.weight") > 0)
+    settings = {"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}
+    with pytest.raises(mlxq.MlxqError, match="the data type 'mx_fp'"):
+        mlxq.load(write_model(tmp_path / "m", config | {"quantization_config": settings}, weights))
+
+
+def test_packed_layers_without_any_settings(tmp_path):
+    config, tensors, _ = packed_model("llama")
+    with pytest.raises(mlxq.MlxqError, match=r"no quantization_config.*qweight is packed"):
+        mlxq.load(write_model(tmp_path / "model", config, tensors))
 
 
 def test_round_to_nearest_by_hand():

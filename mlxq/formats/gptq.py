@@ -117,6 +117,9 @@ def _group_size(scales: Tensor, columns: int, settings: Settings, is_listed: boo
     """The config's size if it gives this many groups: with a partial one, nothing else can tell."""
     groups = scales.shape[0]
     fitting = [size for size in settings.group_sizes if -(-columns // size) == groups]
+    if len(fitting) > 1 and groups > 1 and not is_listed:
+        stated = settings.group_size(scales.name.removesuffix(".scales"))
+        fitting = [size for size in fitting if size == stated] or fitting
     if groups == 1 or is_listed or len(fitting) == 1:
         return fitting[0] if fitting else -(-columns // groups)
     if not fitting and columns % groups == 0:

@@ -4,6 +4,8 @@ That is the layout, whether zero points are stored less one, and the size of gro
 divide a row. Bits, and groups that do, are read from each layer's tensors.
 """
 
+import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,19 @@ class Settings:
     symmetric: bool
     # The default first, then those of any overrides.
     group_sizes: tuple[int, ...]
+    # By layer name or pattern, in the file's order: the size of its groups.
+    overridden_groups: dict[str, Any]
+    default_group: Any
+
+    def group_size(self, module: str) -> Any:
+        """What the config states for one layer: under its name, or the first pattern to match."""
+        if module in self.overridden_groups:
+            return self.overridden_groups[module]
+        for pattern, size in self.overridden_groups.items():
+            with contextlib.suppress(re.error):  # the producers pass over these too
+                if re.search(pattern, module):
+                    return size
+        return self.default_group
 
 
 def raw_settings(checkpoint: Checkpoint) -> tuple[Path, dict[str, Any]]:
@@ -67,6 +82,11 @@ def family(checkpoint: Checkpoint) -> str | None:
     """ "autoround", "gptq" or "awq"; None for a checkpoint that is none of them."""
     if not any(name.endswith((".qweight", ".B")) for name in checkpoint.tensors):
         return None
+    return stated_family(checkpoint)
+
+
+def stated_family(checkpoint: Checkpoint) -> str | None:
+    """The same from the settings alone."""
     _, raw = raw_settings(checkpoint)
     if method := _word(raw, "quant_method") or _word(raw, "method"):
         return METHODS.get(method)
@@ -101,11 +121,12 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
     for key in ("rotation_config", "hadamard_config", "transform_config", "adapter"):
         require(not raw.get(key), f"a layer that needs its {key} applied when it runs")
 
-    kind = family(checkpoint)
+    kind = stated_family(checkpoint)
     if kind == "awq":
         layout = _word(raw, "version") or _word(raw, "checkpoint_format") or "gemm"
         require(layout.removeprefix("awqlinearversion.") == "gemm", f"the AWQ layout {layout!r}")
         require(_word(raw, "backend") != "llm-awq", "the AWQ layout 'llm-awq'")
+        require(raw.get("bits", 4) == 4, f"AWQ weights of {raw.get('bits')} bits")
         less_one = False
     elif kind == "gptq":
         layout = _word(raw, "checkpoint_format") or "gptq"
@@ -124,7 +145,20 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
         zeros_less_one=less_one,
         symmetric=all(entry.get("sym", True) is True for entry in (raw, *overrides)),
         group_sizes=tuple(dict.fromkeys(size for size in sizes if type(size) is int and size > 0)),
+        overridden_groups={
+            pattern: entry.get("group_size", raw.get("group_size"))
+            for pattern, entry in _patterns(raw).items()
+            if entry and isinstance(entry, dict)
+        },
+        default_group=raw.get("group_size"),
     )
+
+
+def _patterns(raw: dict[str, Any]) -> dict[str, Any]:
+    """AutoRound's patterns match anywhere in a name, and GPTQModel's at its start."""
+    if isinstance(dynamic := raw.get("dynamic"), dict) and not raw.get("extra_config"):
+        return {f"^(?:{key.removeprefix('+:')})": entry for key, entry in dynamic.items()}
+    return table if isinstance(table := raw.get("extra_config"), dict) else {}
 
 
 def _word(settings: dict[str, Any], key: str) -> str:

@@ -16,7 +16,7 @@ _OTHER_MODALITY = re.compile(
 )
 _MTP_MODULE = re.compile(r"(^|\.)mtp(_layers)?\.")
 _MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
-_LAYER = re.compile(r"(?:^|\.)model\.layers\.(\d{1,6})\.")
+_LAYER = re.compile(r"(?:^|\.)(?:language_)?model\.layers\.(\d{1,6})\.")
 
 
 def without_leftovers(checkpoint: Checkpoint) -> dict[str, Tensor]:

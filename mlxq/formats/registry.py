@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
-from mlxq.errors import UnsupportedError
-from mlxq.formats import exl3, gptq, jq4, mlx_native, paddle, uniform, unquantized
+from mlxq.errors import CheckpointError, UnsupportedError
+from mlxq.formats import exl3, gptq, gptq_settings, jq4, mlx_native, paddle, uniform, unquantized
 from mlxq.formats.base import Contents, Format
 from mlxq.formats.leftovers import without_leftovers
 
@@ -28,10 +28,22 @@ def identify(checkpoint: Checkpoint) -> Format:
     for candidate in FORMATS:
         if candidate.recognises(checkpoint):
             return candidate
-    if method := checkpoint.quant_method:
+    foreign = unquantized.foreign_tensors(checkpoint)
+    method = checkpoint.quant_method
+    if method in gptq_settings.METHODS:  # but no layer is packed in their way
+        gptq_settings.read_settings(checkpoint)  # refuses their other data types by name
+        if not foreign:
+            return unquantized.FORMAT
+        method = ""
+    elif not method and foreign[0].name.endswith(".qweight"):
+        raise CheckpointError(
+            f"{checkpoint.config_path} has no quantization_config, and no quantize_config.json "
+            f"says how {foreign[0].name} is packed. Copy those from the published model."
+        )
+    if method:
         cause = f"{checkpoint.config_path} names the quantization method {method!r}, which"
     else:
-        tensor = unquantized.foreign_tensors(checkpoint)[0]
+        tensor = foreign[0]
         cause = f"{tensor.path}: tensor {tensor} has lost its scales, or is in a format that"
     raise UnsupportedError(f"{cause} is unknown to mlxq. {supported()} Use a copy in one of them.")
 
