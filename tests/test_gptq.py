@@ -248,6 +248,25 @@ def test_overrides_choose_between_sizes_that_give_as_many_groups(tmp_path, table
     check(tmp_path, packed_model("llama", options), GPTQ | {"group_size": 96} | table)
 
 
+@pytest.mark.parametrize("method", ["Auto-Round", "AutoRound", "auto_round"])
+def test_spellings_of_autoround(tmp_path, method):
+    edit_settings(folder := copy_of("autoround-llama-2-3bit", tmp_path), quant_method=method)
+    assert_same_logits(folder, "autoround-llama-2-3bit")
+
+
+def test_layers_that_sanitize_drops_do_not_go_silently(tmp_path):
+    folder = copy_of("autoround-step3p5", tmp_path)
+    edit_json(folder / "config.json", num_hidden_layers=2, num_nextn_predict_layers=0)
+    with pytest.warns(mlxq.MlxqWarning, match="no place for layer 2"):
+        mlxq.load(folder)
+
+
+def test_mtp_layers_that_only_the_config_marks_are_not_validated(tmp_path):
+    config, tensors, decoded = packed_model("llama")
+    tensors["model.layers.1.mlp.up_proj.qweight"] = tensors[f"{UP_PROJ}.qweight"]
+    check(tmp_path, (config | {"num_nextn_predict_layers": 1}, tensors, decoded), GPTQ)
+
+
 def test_a_float_model_under_a_stale_label(tmp_path):
     check(tmp_path, packed_model("llama", lambda _: None), GPTQ)
 

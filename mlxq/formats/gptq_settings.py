@@ -14,7 +14,11 @@ from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.jsonfile import read_optional_json
 from mlxq.errors import UnsupportedError
 
-METHODS = {"gptq": "gptq", "awq": "awq", "auto-round": "autoround", "intel/auto-round": "autoround"}
+METHODS = {
+    "gptq": "gptq",
+    "awq": "awq",
+    **dict.fromkeys(("auto-round", "auto_round", "autoround", "intel/auto-round"), "autoround"),
+}
 _FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 _SYNONYMS = {
     "w_bit": "bits",

@@ -1,6 +1,8 @@
 """Tensors that no architecture uses. They go before a format validates anything."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from mlxq.checkpoint.folder import Checkpoint, text_config
 from mlxq.checkpoint.tensors import Tensor
@@ -38,9 +40,18 @@ def _layer(name: str) -> int:
 
 
 def _mtp_layers(checkpoint: Checkpoint) -> set[int]:
-    """Layers past the last one that show MTP's parts. Any other extra layer is an error later."""
-    count = text_config(checkpoint.config).get("num_hidden_layers")
+    """Layers past the last one that show MTP's parts, or that the config counts as MTP's."""
+    config = text_config(checkpoint.config)
+    layers = surplus_layers(config, filter(_MTP_PART.search, checkpoint.tensors))
+    if type(stated := config.get("num_nextn_predict_layers")) is int:
+        surplus = surplus_layers(config, checkpoint.tensors)
+        layers |= {layer for layer in surplus if layer < config["num_hidden_layers"] + stated}
+    return layers
+
+
+def surplus_layers(config: dict[str, Any], names: Iterable[str]) -> set[int]:
+    """The layers of these tensors that lie past the config's last."""
+    count = text_config(config).get("num_hidden_layers")
     if not isinstance(count, int):
         return set()
-    marked = {_layer(name) for name in checkpoint.tensors if _MTP_PART.search(name)}
-    return {layer for layer in marked if layer >= max(count, 0)}
+    return {layer for layer in map(_layer, names) if layer >= max(count, 0)}

@@ -9,7 +9,9 @@ import mlx.nn as nn
 from mlxq.arrays import FLOAT_TYPES, to_mlx
 from mlxq.checkpoint.folder import Checkpoint, text_config
 from mlxq.checkpoint.tensors import FLOATS, Tensor
+from mlxq.errors import warn
 from mlxq.formats.base import Contents, Source, dense_source
+from mlxq.formats.leftovers import surplus_layers
 from mlxq.model import quirks, tracing
 from mlxq.model.architecture import Architecture, parameter_shapes
 from mlxq.model.assembly import MIN_COLUMNS, decoded
@@ -18,6 +20,7 @@ from mlxq.model.heads import Head
 from mlxq.model.matching import match
 from mlxq.model.multimodal import TowerWeights, split_off_towers
 from mlxq.model.placement import Placement
+from mlxq.model.slices import slice_linears
 from mlxq.model.tracing import Value
 
 _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16"}
@@ -43,8 +46,15 @@ def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
         if path in contents.added_biases and type(module) is nn.Linear:
             module.bias = mx.zeros(module.weight.shape[:1])
     correct(architecture, model, values)
+    slice_linears(model, values)
     values, extra_heads = head.placed(model, values)
     matched = match(architecture, parameter_shapes(model), values, contents.bias_padding)
+    # Most classes leave such layers for `match` to refuse, but some drop them as MTP's.
+    if surplus := surplus_layers(architecture.config, sources):
+        warn(
+            f"{checkpoint.config_path} has no place for layer {min(surplus)} or later ones, so "
+            "their weights are not used. Check that the config belongs to these weights."
+        )
     return Plan(architecture, model, matched, extra_heads, towers)
 
 
