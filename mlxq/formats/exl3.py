@@ -9,7 +9,9 @@ An embedding E has a two-axis E.trellis and E.signs. `mlxq/schemes/trellis.py` h
 Upstream: turboderp-org/exllamav3 1.6.5, modules/quant/exl3.py and exllamav3_ext/quant/.
 """
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,12 +19,13 @@ from mlxq.arrays import HostArray, round_up
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.errors import UnsupportedError
-from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
+from mlxq.formats.base import Contents, Format, Source, dense_source, require_floats, take_companion
 from mlxq.schemes.base import Matrix
 from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, TILE, Trellis, TrellisRows
 
 WHOLE_RATES = tuple(range(16, 129, 16))
 HALF_RATES = (24, 40, 56)
+_LINEAR = re.compile(r"(lm_head|_proj|\.w[123])\.weight$")
 _USE_EXL3 = "Use a checkpoint that ExLlamaV3's own converter wrote."
 
 
@@ -40,8 +43,6 @@ def _read(checkpoint: Checkpoint) -> Contents:
     contents = Contents(config, plain=dict(checkpoint.tensors), bias_padding=HADAMARD)
     for name, trellis in checkpoint.tensors.items():
         module, _, role = name.rpartition(".")
-        if ".slice." in name:
-            raise _unsupported(trellis, "is a slice of a layer that was too wide to keep whole")
         if role != "trellis":
             continue
         del contents.plain[name]
@@ -52,10 +53,20 @@ def _read(checkpoint: Checkpoint) -> Contents:
         is_table = len(trellis.shape) == 2 and f"{module}.signs" in contents.plain
         read = _embedding if is_table else _linear
         contents.packed[f"{module}.weight"] = read(contents.plain, module, trellis)
-    for name, tensor in contents.plain.items():
+    for name, tensor in list(contents.plain.items()):
         if name.endswith((".suh", ".svh")):
             raise tensor.damaged(f"has no trellis: {name[:-4]}.trellis is missing")
+        if _may_be_padded(tensor):
+            source = dense_source(contents.plain.pop(name))
+            contents.packed[name] = replace(source, padded_to=HADAMARD)
     return contents
+
+
+def _may_be_padded(tensor: Tensor) -> bool:
+    """ExLlamaV3 pads a linear as it loads it, so also one that it then leaves at 16 bits."""
+    is_matrix = tensor.dtype == "F16" and len(tensor.shape) == 2 and tensor.size > 0
+    fills_blocks = not any(size % HADAMARD for size in tensor.shape)
+    return is_matrix and fills_blocks and bool(_LINEAR.search(tensor.name))
 
 
 def _unsupported(tensor: Tensor, cause: str) -> UnsupportedError:
