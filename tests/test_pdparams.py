@@ -69,7 +69,7 @@ def test_reads_what_paddle_wrote():
     assert_same({name: tensor.read() for name, tensor in tensors.items()}, expected)
 
 
-@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("mapping", [dict, collections.OrderedDict])
 def test_protocols(path, protocol, mapping):
     # Enough for several frames, batches of entries and four-byte references to the memo.
@@ -79,6 +79,27 @@ def test_protocols(path, protocol, mapping):
     path.write_bytes(pickle.dumps(state, protocol))
     assert_same(read_all(path), arrays | {"pair": MATRIX, "call": MATRIX})
     assert read_pdparams(path)["fortran"].column_major
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_an_array_in_slices_is_read_in_stripes(path, protocol):
+    whole = np.random.default_rng(0).integers(0, 1 << 16, (1100, 700), np.uint16)
+    slices = dict(zip(("w@@.0", "w@@.1"), np.split(whole.reshape(-1), [600_001]), strict=True))
+    layout = {"w": {"OriginShape": whole.shape, "slices": list(slices)}}
+    path.write_bytes(pickle.dumps(slices | {"UnpackBigParamInfor@@": layout}, protocol))
+    assert_same(read_all(path), {"w": whole})
+    tensor = read_pdparams(path)["w"]
+    np.testing.assert_array_equal(tensor.read_rows(850, 1100), whole[850:])
+    np.testing.assert_array_equal(tensor.transposed().read_rows(3, 200), whole.T[3:200])
+
+
+@pytest.mark.parametrize(("text", "cause"), [("é", "but has 23"), ("\u0100\0", "spell bytes")])
+def test_text_that_is_not_the_arrays_bytes(path, text, cause):
+    data = pickle.dumps({"w": np.frombuffer(b"ab" + "é".encode("latin-1") + bytes(21), "u1")}, 2)
+    old = "ab" if text == "é" else "é\0"
+    path.write_bytes(data.replace(old.encode(), text.encode()))
+    with pytest.raises(MlxqError, match=cause):
+        read_all(path)
 
 
 def test_a_huge_file_opens_without_its_data(path):
@@ -118,8 +139,8 @@ def test_another_global_is_refused_and_not_run(path, protocol):
 SOUND = pickle.dumps({"w": MATRIX}, 3)
 REFUSED = {
     r"builtins\.eval": pickle.dumps({"w": MATRIX, "x": Call(eval, "1")}),
-    "protocol 2.*protocol=4": pickle.dumps({"w": MATRIX}, 2),
-    "UnpackBigParamInfor@@.*protocol=4": pickle.dumps(
+    "not make a plain array": pickle.dumps({"w": MATRIX}, 2).replace(b"latin1", b"rot_13"),
+    "slices of 'w' that do not make up its shape": pickle.dumps(
         {"w@@.0": MATRIX, "UnpackBigParamInfor@@": {"w": {"OriginShape": (6,), "slices": ["w"]}}}
     ),
     "Python objects": pickle.dumps({"w": np.array([1, "a"], object)}),
@@ -137,7 +158,7 @@ REFUSED = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "unexpected instruction": b"<!DOCTYPE html>",
     "nested more than": b"(" * 100,
-    "more text": b"X\xff\xff\xff\x7f",
+    "more text": (b"X\x00\x10\x00\x00" + b"a" * 4096) * 5000,
     "1,000,000 instructions": b"N" + b"\x94" * 1_000_000,
     "a key that is not": b"}N" + b"\x85" * 200_000 + b"Ns.",  # hashing it would overflow the stack
 }
@@ -164,7 +185,7 @@ EDITS = st.lists(
 
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
-@given(protocol=st.integers(3, 5), edits=EDITS)
+@given(protocol=st.integers(2, 5), edits=EDITS)
 def test_a_mutated_pickle_loads_or_is_refused(tmp_path_factory, protocol, edits):
     data = bytearray(pickle.dumps(ARRAYS, protocol))
     for position, removed, inserted in edits:
@@ -172,12 +193,9 @@ def test_a_mutated_pickle_loads_or_is_refused(tmp_path_factory, protocol, edits)
         data[start : start + removed] = inserted
     path = tmp_path_factory.getbasetemp() / "mutated.pdparams"
     path.write_bytes(data)
-    try:
-        tensors = read_pdparams(path)
-    except MlxqError:
-        return
-    for tensor in tensors.values():
-        assert tensor.read().shape == tensor.shape
+    with contextlib.suppress(MlxqError):
+        for tensor in read_pdparams(path).values():
+            assert tensor.read().shape == tensor.shape
 
 
 @pytest.mark.filterwarnings("error")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.checkpoint.jsonfile import LFS_POINTER, lfs_pointer_error
-from mlxq.checkpoint.picklewalk import SAVE_AGAIN, Array, DType, Span, walk
+from mlxq.checkpoint.paddle_pieces import Piece, PiecedTensor
+from mlxq.checkpoint.picklewalk import Array, DType, Span, walk
 from mlxq.checkpoint.safetensors import MAX_AXES, MAX_AXIS_LENGTH
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
@@ -30,14 +31,36 @@ def read_pdparams(path: Path) -> dict[str, Tensor]:
     """The tensors of one file, each checked to lie inside it. Tied ones may share their bytes."""
     entries = _entries(path)
     entries.pop(_PARAMETER_NAMES, None)
-    if entries.pop(_SLICED_ARRAYS, None):
-        raise UnsupportedError(
-            f"{path} has arrays cut into slices ({_SLICED_ARRAYS}), as pickle protocols 2 and 3 "
-            f"require of large ones, and mlxq does not join them. {SAVE_AGAIN}"
-        )
+    sliced = entries.pop(_SLICED_ARRAYS, {})
     if len(entries) > MAX_TENSORS:
         raise _damaged(path, f"has more than {MAX_TENSORS:,} entries")
-    return {name: _tensor(path, name, value) for name, value in entries.items()}
+    if not isinstance(sliced, dict):
+        raise _damaged(path, f"has an entry {_SLICED_ARRAYS} that is not a dict")
+    tensors = {name: _tensor(path, name, value) for name, value in entries.items()}
+    joined = {name: _joined(path, name, layout, tensors) for name, layout in sliced.items()}
+    return tensors | joined
+
+
+def _joined(path: Path, name: str, layout: Any, tensors: dict[str, Tensor]) -> Tensor:
+    """Takes the flat slices of one array out of `tensors`."""
+    match layout:
+        case {"OriginShape": shape, "slices": [*names]} if _is_shape(shape) and name.isprintable():
+            slices = [tensors.pop(n) for n in names if isinstance(n, str) and n in tensors]
+            if (
+                len(slices) == len(names)
+                and len({part.dtype for part in slices}) == 1
+                and all(len(part.shape) == 1 for part in slices)
+                and sum(part.size for part in slices) == math.prod(shape)
+            ):
+                pieces = tuple(map(_piece, slices))
+                return PiecedTensor(name, slices[0].dtype, shape, path, 0, pieces=pieces)
+    raise _damaged(path, f"has slices of {name[:100]!r} that do not make up its shape")
+
+
+def _piece(tensor: Tensor) -> Piece:
+    if isinstance(tensor, PiecedTensor):
+        return tensor.pieces[0]
+    return Piece(Span(tensor.offset, tensor.nbytes), tensor.nbytes)
 
 
 def _damaged(path: Path, cause: str) -> CheckpointError:
@@ -77,6 +100,9 @@ def _tensor(path: Path, name: str, value: Any) -> Tensor:
     if not (isinstance(array.data, Span) and array.fortran in (False, True)):
         raise _damaged(path, f"does not give tensor {name} its data and their order")
     tensor = Tensor(name, dtype, array.shape, path, array.data.offset, bool(array.fortran))
+    if array.data.is_text and tensor.nbytes <= array.data.length <= 2 * tensor.nbytes:
+        pieces = (Piece(array.data, tensor.nbytes),)
+        return PiecedTensor(name, dtype, array.shape, path, 0, tensor.column_major, pieces)
     if array.data.length != tensor.nbytes:
         raise tensor.damaged(f"needs {tensor.nbytes:,} bytes, but has {array.data.length:,}")
     return tensor

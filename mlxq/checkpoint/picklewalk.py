@@ -1,6 +1,6 @@
 """A pickle of NumPy arrays, walked by offset. Nothing in it is imported, called or loaded.
 
-A pickle is a program for a stack machine. This one knows the instructions that protocols 3 to 5
+A pickle is a program for a stack machine. This one knows the instructions that protocols 2 to 5
 spend on dicts of arrays, and stands inert records in for the few globals that they name.
 """
 
@@ -12,22 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
+from mlxq.errors import FETCH_AGAIN, CheckpointError
 
 MAX_INSTRUCTIONS = 1_000_000  # an array takes about 25
 MAX_DEPTH = 32
 MAX_NAME_BYTES = 4096
 MAX_TEXT_BYTES = 20_000_000
 
-SAVE_AGAIN = "If you trust the file, load it in Paddle and save it with paddle.save(protocol=4)."
-
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A byte string, left in the file."""
+    """A byte string, left in the file. Protocol 2 has none, and spells them as text."""
 
     offset: int
     length: int
+    is_text: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +52,8 @@ class _Global(enum.Enum):
     DTYPE = enum.auto()
     ORDERED_DICT = enum.auto()
     TUPLE = enum.auto()
+    ENCODE = enum.auto()
+    BYTES = enum.auto()
 
 
 _GLOBALS = {
@@ -65,6 +66,8 @@ _GLOBALS = {
     ("collections", "OrderedDict"): _Global.ORDERED_DICT,
     ("builtins", "tuple"): _Global.TUPLE,
     ("__builtin__", "tuple"): _Global.TUPLE,
+    ("_codecs", "encode"): _Global.ENCODE,  # protocol 2's bytes
+    ("__builtin__", "bytes"): _Global.BYTES,  # and its empty ones
 }
 
 # Instruction -> the bytes of its operand.
@@ -95,6 +98,7 @@ class _Machine:
         self.below_marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.text_bytes = 0
+        self.places: dict[str, Span] = {}  # short text may yet prove to be an array's data
 
     def run(self) -> Any:
         for _ in range(MAX_INSTRUCTIONS):
@@ -168,11 +172,6 @@ class _Machine:
     def find_global(self, module: Any, name: Any) -> _Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise self.malformed("a global without a name")
-        if (module, name) == ("_codecs", "encode"):
-            raise UnsupportedError(
-                f"{self.path} uses pickle protocol 2, which stores arrays as text that cannot be "
-                f"read in place. {SAVE_AGAIN}"
-            )
         if (module, name) not in _GLOBALS:
             raise CheckpointError(
                 f"{self.path} is a pickle that refers to {f'{module}.{name}'[:100]!r}, and mlxq "
@@ -194,6 +193,10 @@ class _Machine:
                 return {}
             case _Global.TUPLE, (tuple() as items,):
                 return items
+            case _Global.ENCODE, (str() | Span(is_text=True) as text, "latin1"):
+                return self.places[text] if isinstance(text, str) else text
+            case _Global.BYTES, ():
+                return Span(0, 0)
         raise self.malformed("a call that does not make a plain array")
 
     def set_state(self, target: Any, state: Any) -> None:
@@ -241,14 +244,19 @@ class _Machine:
         self.file.seek(start + length)
         return Span(start, length)
 
-    def text(self, length: int) -> str:
+    def text(self, length: int) -> str | Span:
+        if length > MAX_NAME_BYTES:
+            return Span(self.skip(length).offset, length, is_text=True)
         self.text_bytes += length
-        if length > MAX_NAME_BYTES or self.text_bytes > MAX_TEXT_BYTES:
+        if self.text_bytes > MAX_TEXT_BYTES:
             raise self.malformed("more text than the names of tensors need")
+        place = Span(self.file.tell(), length, is_text=True)
         try:
-            return self.read(length).decode()
+            text = self.read(length).decode()
         except UnicodeDecodeError:
             raise self.malformed("text that is not UTF-8") from None
+        self.places[text] = place
+        return text
 
     def line(self) -> str:
         line = self.file.readline(MAX_NAME_BYTES)
