@@ -12,9 +12,11 @@ from support.folders import (
     copy_of,
     edit_json,
     edit_settings,
+    read_tensors,
     relative_error,
 )
 from support.models import assert_runs_like, float_model, write_model
+from test_architectures import Case
 
 import mlxq
 from mlxq.writers.paddle import quantize_fp8, quantize_int8
@@ -41,12 +43,14 @@ def paddle_model(tmp_path, architecture, kind, edit=None, skip="nothing", **chan
     config, floats = float_model(architecture)
     rng, tensors, scales = np.random.default_rng(5), {}, {}
     for name, values in floats.items():
-        if name.endswith("_proj.weight") and skip not in name:
+        is_linear = values.ndim == 2 and "embed" not in name
+        if is_linear and "head" not in name and skip not in name:
+            own = kind(name) if callable(kind) else kind
             tensors[name], scales[name + "_quanter"], floats[name] = random_codes(
-                rng, values.shape, kind
+                rng, values.shape, own
             )
         else:
-            tensors[name] = values.T if name.endswith(("_proj.weight", "head.weight")) else values
+            tensors[name] = values.T if is_linear else values
     if config["tie_word_embeddings"]:
         tensors["lm_head.weight"] = floats["model.embed_tokens.weight"]
     if edit:
@@ -77,6 +81,52 @@ def test_the_worked_values_are_written():
 def test_the_codes_decide_the_kind(tmp_path, architecture, kind, backend):
     label = {"quantization_config": {"quant_type": "a8w8"}}
     assert_runs_like(*paddle_model(tmp_path, architecture, kind, skip="down", **label), backend)
+
+
+@pytest.mark.parametrize("other", ["fp8", "int4", "int4 groups"])
+@pytest.mark.parametrize("chosen", ["mlp", "self_attn"])
+def test_linears_of_different_kinds(tmp_path, chosen, other):
+    assert_runs_like(*paddle_model(tmp_path, "llama", lambda n: other if chosen in n else "int8"))
+
+
+@pytest.mark.parametrize("skip", ["gate", "nothing"])
+def test_experts_and_their_router(tmp_path, skip):
+    assert_runs_like(*paddle_model(tmp_path, "mixtral", "int8", skip=skip))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "protocol", "kind"), [("f2", 4, "fp8"), ("f4", 4, "int8"), ("f4", 2, "fp8")]
+)
+def test_sharded_pickles_of_other_floats(tmp_path, dtype, protocol, kind):
+    # As in Qwen2-1.5B's config, which names a window and does not use it.
+    window = {"use_sliding_window": False, "sliding_window": 4, "max_window_layers": 0}
+    folder, config, floats = paddle_model(tmp_path, "qwen2", kind, seq_length=4, **window)
+    tensors = read_tensors(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {key: f"model_state-0000{i % 2 + 1}-of-00002.pdparams" for i, key in enumerate(tensors)}
+    for file in set(files.values()):
+        state = {k: v.view(BF16).astype(dtype) for k, v in tensors.items() if files[k] == file}
+        (folder / file).write_bytes(pickle.dumps(state, protocol))
+    (folder / "model_state.pdparams.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_runs_like(folder, config, floats)
+
+
+def test_a_converted_copy_that_kept_paddles_config_is_an_ordinary_model(tmp_path):
+    config, floats = float_model("llama")
+    folder = write_model(tmp_path / "model", config | {"paddlenlp_version": "3.0.0b4"}, floats)
+    (folder / "weight_scales.json").write_text('{"llama.layers.0.mlp.up_proj.weight_quanter": 1}')
+    assert_runs_like(folder, config, floats)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2_moe-yarn"])
+def test_unquantized_models_give_the_logits_of_transformers(tmp_path, name):
+    case = Case(name, tmp_path)
+    prefix = case.config["model_type"] + "."
+    case.weights = {
+        key.replace("model.", prefix): value if "embed" in key else value.T
+        for key, value in case.weights.items()
+    }
+    case.check()
 
 
 def test_fused_linears(tmp_path):
@@ -130,10 +180,11 @@ def test_smoothing_and_shifting(tmp_path, backend):
     [
         ("linear", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("ntk", {"rope_theta": 5000 * 4 ** (32 / 30)}),
+        ("dynamic_ntk", {"rope_theta": 5000 * (4 * 12 / 8 - 3) ** (32 / 30)}),  # 12 tokens
     ],
 )
 def test_paddles_own_rope_scaling(tmp_path, kind, equivalent):
-    scaling = {"rope_scaling_type": kind, "rope_scaling_factor": 4}
+    scaling = {"rope_scaling_type": kind, "rope_scaling_factor": 4, "max_position_embeddings": 8}
     folder, config, floats = paddle_model(tmp_path, "llama", "fp8", **scaling)
     assert_runs_like(folder, config | equivalent, floats)
 

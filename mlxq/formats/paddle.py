@@ -17,30 +17,43 @@ import numpy as np
 
 from mlxq.arrays import HostArray
 from mlxq.checkpoint.folder import Checkpoint
-from mlxq.checkpoint.jsonfile import read_json
+from mlxq.checkpoint.jsonfile import read_json, read_optional_json
+from mlxq.checkpoint.shards import PADDLE_SUFFIX
 from mlxq.checkpoint.tensors import FLOATS, Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, some
 from mlxq.formats import paddle_codes
 from mlxq.formats.base import Contents, Format, Source, dense_source, require_floats
 from mlxq.formats.paddle_codes import FP8, Kind
-from mlxq.formats.paddle_config import refusal, standard_config
+from mlxq.formats.paddle_config import ARCHITECTURES, refusal, standard_config
 from mlxq.schemes.base import FACTOR, SHIFT, Matrix
 
 SCALES_FILE = "weight_scales.json"
-_PREFIX = re.compile(r"^(llama|qwen2)\.")
-_LINEAR = re.compile(r"(model\.layers\.\d+)\.(self_attn|mlp)\.\w+_proj")
+_PREFIX = re.compile(rf"^({'|'.join(ARCHITECTURES)})\.")
+_LINEAR = re.compile(
+    r"(model\.layers\.\d+)\.(self_attn|mlp|block_sparse_moe)\."
+    r"(experts\.\d+\.|shared_expert\.)?(\w+_proj|\w*gate|w[123])"
+)
 # The linears that read each norm's output, and so take over a bias that shifting gave it.
 _NORM_BEFORE = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "qkv_proj"), "input_layernorm"),
-    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_fused_proj"), "post_attention_layernorm"),
+    **dict.fromkeys(
+        ("gate_proj", "up_proj", "gate_up_fused_proj", "w1", "w3", "gate", "shared_expert_gate"),
+        "post_attention_layernorm",
+    ),
 }
+_SAMPLE_INPUTS = 64
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
     """Also an unquantized PaddleNLP model, which is one whose linears are all skipped."""
-    return any(map(_PREFIX.match, checkpoint.tensors)) or (
-        (checkpoint.folder / SCALES_FILE).exists() or "paddlenlp_version" in checkpoint.config
-    )
+    tensors = checkpoint.tensors.values()
+    if any(_PREFIX.match(t.name) or t.path.suffix == PADDLE_SUFFIX for t in tensors):
+        return True
+    # A copy under transformers' names may have kept Paddle's config and files.
+    if any(tensor.name.startswith("model.") for tensor in tensors):
+        keys = read_optional_json(checkpoint.folder / SCALES_FILE)
+        return any(key.startswith("model.") and key.endswith(".weight_quanter") for key in keys)
+    return (checkpoint.folder / SCALES_FILE).exists() or "paddlenlp_version" in checkpoint.config
 
 
 def _read(checkpoint: Checkpoint) -> Contents:
@@ -61,10 +74,10 @@ def _read(checkpoint: Checkpoint) -> Contents:
     }
     for module, weight in weights.items():
         if module in scales:
-            source = _quantized(weight, kinds[scales[module].ndim], scales[module], checkpoint)
+            source = _quantized(weight, kinds[module], scales[module], checkpoint)
         else:
             source = _skipped(weight)
-        layer, _, name = module.rsplit(".", 2)
+        layer, name = ".".join(module.split(".")[:3]), module.rpartition(".")[2]
         shift = norm_biases.get(f"{layer}.{_NORM_BEFORE.get(name)}.bias")
         shift = tensors.pop(f"{module}.shift_bias", shift)
         source = _with_input_step(source, shift, tensors.pop(f"{module}.smooth_weight", None))
@@ -124,6 +137,12 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor.transposed()
 
 
+def _sample(weight: Tensor) -> HostArray:
+    """The first inputs of every output, which lie together in the file."""
+    rows = weight.transposed().read_rows(0, min(weight.shape[1], _SAMPLE_INPUTS))
+    return rows.astype(np.float32)
+
+
 def _largest_magnitude(weight: Tensor) -> float:
     stored = weight.transposed()
     rows = stored.shape[0]
@@ -134,21 +153,30 @@ def _largest_magnitude(weight: Tensor) -> float:
 
 def _kinds(
     checkpoint: Checkpoint, weights: dict[str, Tensor], scales: dict[str, HostArray]
-) -> dict[int, Kind]:
-    """For each shape of scales, by their axes: the codes decide, since early labels were wrong."""
-    kinds: dict[int, Kind] = {}
+) -> dict[str, Kind]:
+    """Each linear's own codes decide, since early labels were wrong.
+
+    One is read whole only if its first codes do not look like those of a kind already found.
+    """
+    kinds: dict[str, Kind] = {}
+    by_scale_axes: dict[int, Kind] = {}
     for module in sorted(scales, key=lambda module: weights[module].size):
-        if scales[module].ndim not in kinds:
+        kind = paddle_codes.kind_of_sample(_sample(weights[module]))
+        if kind not in kinds.values():
             largest = _largest_magnitude(weights[module])
             if largest == paddle_codes.E5M2_BOUND:
                 raise refusal(weights[module].path, "FP8 weights of the type e5m2")
-            if kind := paddle_codes.kind_with_largest(largest):
-                kinds[scales[module].ndim] = kind
-    if unknown := [module for module in scales if scales[module].ndim not in kinds]:
-        raise weights[unknown[0]].damaged(
-            "has scales, but its largest value is not 448, 127 or 7, so it does not hold codes",
-            f"Check that {checkpoint.folder / SCALES_FILE} belongs to these weights.",
-        )
+            kind = paddle_codes.kind_with_largest(largest)
+        if kind:
+            kinds[module] = kind
+            by_scale_axes.setdefault(scales[module].ndim, kind)
+    for module in sorted(scales.keys() - kinds.keys()):  # all zeros, or scaled by another rule
+        if scales[module].ndim not in by_scale_axes:
+            raise weights[module].damaged(
+                "has scales, but its largest value is not 448, 127 or 7, so it does not hold codes",
+                f"Check that {checkpoint.folder / SCALES_FILE} belongs to these weights.",
+            )
+        kinds[module] = by_scale_axes[scales[module].ndim]
     return kinds
 
 
@@ -167,7 +195,7 @@ def _quantized(weight: Tensor, kind: Kind, scales: HostArray, checkpoint: Checkp
 
 def _skipped(weight: Tensor) -> Source:
     """A linear without scales holds real weights, unless its scales have been lost."""
-    sample = weight.transposed().read_rows(0, min(weight.shape[1], 64)).astype(np.float32)
+    sample = _sample(weight)
     is_whole = sample.any() and np.array_equal(sample, np.rint(sample))
     if weight.dtype == "I8" or is_whole or np.abs(sample).mean() > 4:
         raise weight.damaged(f"holds codes, but {SCALES_FILE} has no scales for it")

@@ -34,6 +34,16 @@ def kind_with_largest(magnitude: float) -> Kind | None:
     return kinds.get(magnitude)
 
 
+def kind_of_sample(values: HostArray) -> Kind | None:
+    """The kind that some of a linear's codes suggest; None if they could be of several."""
+    largest = float(np.abs(values).max())
+    if not np.array_equal(values, np.rint(values)) or largest > INT8.bound + 1:
+        return FP8 if largest <= FP8.bound else None
+    if largest > INT4.bound + 1:
+        return INT8
+    return INT4 if largest >= INT4.bound else None
+
+
 def read_matrix(
     weight: Tensor, kind: Kind, largest: HostArray, group: int, start: int, stop: int
 ) -> Matrix:

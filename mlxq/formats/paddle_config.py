@@ -5,13 +5,14 @@ from typing import Any
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.errors import CheckpointError, UnsupportedError
 
-ARCHITECTURES = ("llama", "qwen2")
+ARCHITECTURES = ("llama", "qwen2", "mistral", "mixtral", "qwen2_moe")
 
 
 def refusal(place: object, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"{place} describes {what}, which mlxq does not read. Of PaddleNLP's formats it reads "
-        "post-training FP8 (e4m3), int8 and int4, for Llama and Qwen2, saved from one process."
+        "post-training FP8 (e4m3), int8 and int4, saved from one process, for these "
+        f"architectures: {', '.join(ARCHITECTURES)}."
     )
 
 

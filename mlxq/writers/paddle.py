@@ -14,12 +14,13 @@ from mlxq.checkpoint.tensors import HOST_TYPES
 from mlxq.errors import UnsupportedError
 from mlxq.formats.paddle import SCALES_FILE
 from mlxq.formats.paddle_codes import FP8, INT8, Kind
-from mlxq.formats.paddle_config import ARCHITECTURES
 from mlxq.writers.base import Job, finite_floats, stripes
 from mlxq.writers.linears import Linear, split_linears
 from mlxq.writers.output import write_json
 from mlxq.writers.pdparams import write_pdparams
 
+# Upstream's inference has maps of the scales for these alone.
+_ARCHITECTURES = ("llama", "qwen2")
 _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
@@ -35,7 +36,7 @@ def quantize_int8(values: HostArray, largest: HostArray) -> HostArray:
 
 def write(job: Job, kind: Kind) -> None:
     config = job.source.config
-    if (prefix := config.get("model_type")) not in ARCHITECTURES:
+    if (prefix := config.get("model_type")) not in _ARCHITECTURES:
         raise UnsupportedError(
             f"{job.source.config_path} describes a {prefix} model, and PaddleNLP's quantized "
             "format is for Llama and Qwen2. Choose another format."
