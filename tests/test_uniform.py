@@ -7,10 +7,11 @@ from support.folders import (
     copy_of,
     edit_json,
     edit_tensors,
+    logits,
     read_tensors,
     relative_error,
 )
-from support.models import assert_runs_like, float_model, write_model
+from support.models import IDS, assert_runs_like, float_model, write_model
 
 import mlxq
 from mlxq.writers import uniform
@@ -44,6 +45,7 @@ def unsigned(codes):
             "zp": np.float32(z + 128),
         },
         lambda q, s, z: {"quantized_weight": q, "scales": np.full((len(q), 1), s), "zero": z},
+        lambda q, s, z: {"weight": q.reshape(len(q), -1, 64), "scale": s, "zero_point": z},
     ],
 )
 def test_tensors_are_found_by_role(tmp_path, make):
@@ -65,6 +67,47 @@ def test_a_refusal_reports_what_was_found(tmp_path, make, cause):
     found = rf"Found: .*{LAYER}\.\w+ \([IU]8 \[512, 256\]\)"
     with pytest.raises(mlxq.MlxqError, match=f"{LAYER}.*{cause}.*{found}"):
         mlxq.load(with_layer(tmp_path, make))
+
+
+def test_transposed_codes_are_refused(tmp_path):
+    with pytest.raises(mlxq.MlxqError, match=r"should have the shape \[512, 256\]"):
+        mlxq.load(with_layer(tmp_path, lambda q, s, z: {"weight": q.T, "scale": s, "zp": z}))
+
+
+@pytest.mark.parametrize("settings", [..., {"quant_method": "custom"}])
+def test_unsigned_codes_under_gptqs_names_whatever_the_config_says(tmp_path, settings):
+    def edit(tensors):
+        for module in [key[:-13] for key in tensors if key.endswith(".weight_scale")]:
+            tensors[f"{module}.qweight"] = unsigned(tensors.pop(f"{module}.weight"))
+            tensors[f"{module}.scales"] = tensors.pop(f"{module}.weight_scale")
+            zero = tensors.pop(f"{module}.weight_zero_point")
+            tensors[f"{module}.qzeros"] = np.asarray(np.float32(zero) + 128)
+
+    edit_tensors(folder := copy_of(NAME, tmp_path), edit)
+    edit_json(folder / "config.json", quantization_config=settings)
+    assert_same_logits(folder, NAME)
+
+
+def test_listed_layers_that_are_never_run(tmp_path):
+    config, floats = float_model("llama")
+    quantize(
+        str(write_model(tmp_path / "float", config, floats)),
+        "uniform-int8",
+        tmp_path / "text",
+        None,
+        Settings(),
+    )
+    unused = ("vision_tower.blocks.0.qkv", "mtp.fc", "model.layers.1.eh_proj")
+    floats |= {f"{module}.weight": floats[f"{LAYER}.weight"] for module in unused}
+    quantize(
+        str(write_model(tmp_path / "more", config, floats)),
+        "uniform-int8",
+        tmp_path / "all",
+        None,
+        Settings(),
+    )
+    text, everything = (logits(mlxq.load(tmp_path / name)[0], IDS) for name in ("text", "all"))
+    np.testing.assert_array_equal(everything, text)
 
 
 def test_other_widths_are_refused(tmp_path):

@@ -6,7 +6,7 @@ Only the manifest of a published model has been seen. The formula is deduced fro
 tensors' names are unknown, so tensors are found by their role, and each layer must pass a guard.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from mlxq.checkpoint.jsonfile import read_json, read_optional_json
 from mlxq.checkpoint.tensors import FLOATS, Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
 from mlxq.formats.base import Contents, Format, Source
+from mlxq.formats.leftovers import without_leftovers
 from mlxq.schemes.affine import Affine, affine_matrix
 from mlxq.schemes.base import Matrix
 
@@ -66,7 +67,7 @@ def _read(checkpoint: Checkpoint) -> Contents:
         )
 
     contents = Contents(checkpoint.config)
-    layers = {module: _Layer(module, []) for module in entries}
+    layers = {module: _Layer(module, []) for module in _wanted(checkpoint, entries)}
     for name, tensor in checkpoint.tensors.items():
         if layer := layers.get(name.rpartition(".")[0]):
             layer.tensors.append(tensor)
@@ -81,6 +82,13 @@ def _read(checkpoint: Checkpoint) -> Contents:
         if bias:
             contents.plain[f"{module}.bias"] = bias
     return contents
+
+
+def _wanted(checkpoint: Checkpoint, entries: dict[str, Any]) -> list[str]:
+    """The manifest also lists layers that are never run, whose tensors have been left out."""
+    listed = {f"{m}.weight": Tensor(m, "I8", (), checkpoint.folder, 0) for m in entries}
+    kept = without_leftovers(replace(checkpoint, tensors=listed | checkpoint.tensors))
+    return [module for module in entries if f"{module}.weight" in kept]
 
 
 def _is_entry(entry: Any) -> bool:
@@ -101,7 +109,7 @@ def _assign_roles(layer: _Layer, entry: dict[str, Any]) -> tuple[Source, Tensor 
 
     candidates = [t for t in layer.tensors if t.dtype in ("I8", "U8") and t.size == rows * columns]
     codes = layer.only("codes", candidates)
-    if len(codes.shape) > 1 and codes.shape != (rows, columns):
+    if codes.shape == (columns, rows) != (rows, columns):  # reshaping would scramble it
         raise layer.refusal(f"should have the shape {[rows, columns]}")
     scale = layer.only("scale", [t for t in per_tensor_or_row(named("scale")) if t.dtype in FLOATS])
     zeros = per_tensor_or_row(named("zero", "zp"))
