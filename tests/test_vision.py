@@ -279,6 +279,15 @@ def test_other_copies(folder, tmp_path, kind):
     check_image(model, tokenizer, folder, exact=kind == "float")
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("norm_topk_prob", True), ("routed_scaling_factor", 2.5), ("scoring_func", "sigmoid")],
+)
+def test_routing_that_the_decoder_would_ignore_is_refused(folder, tmp_path, key, value):
+    with pytest.raises(mlxq.MlxqError, match=f"sets {key} to"):
+        mlxq.load(save_copy(folder, tmp_path, float_weights(folder), **{key: value}))
+
+
 @pytest.mark.parametrize("model_type", ["deepseek_vl_v2", "DeepseekOCR", "deepseekocr"])
 def test_the_published_tokenizer_class_keeps_its_bytes(folder, tmp_path, model_type):
     """DeepSeek's files name Llama's class, though the vocabulary is byte-level."""

@@ -21,6 +21,7 @@ _ASSUMED: dict[str, Any] = {
 }
 # The same for one architecture, whether or not it has the field.
 _ASSUMED_BY: dict[str, dict[str, Any]] = {
+    "deepseek": {"norm_topk_prob": False, "routed_scaling_factor": 1, "scoring_func": "softmax"},
     # Its sanitize folds multipliers into weights, and not into their biases.
     "falcon_h1": dict.fromkeys(
         ("attention_bias", "mamba_proj_bias", "mlp_bias", "projectors_bias"), False
