@@ -110,7 +110,7 @@ def test_any_group_size(tmp_path, backend, group, act_order, g_idx):
 @pytest.mark.parametrize("layout", ["v1", "awq"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architectures(tmp_path, architecture, layout, monkeypatch):
-    monkeypatch.setattr(reading, "_STRIPE_WEIGHTS", 5000)  # so that stripes end anywhere
+    monkeypatch.setattr(reading, "_STRIPE_WEIGHTS", 1250)  # so that stripes end anywhere
     options = {"layout": layout, "act_order": layout == "v1"}
     model = packed_model(architecture, lambda name: None if "in_proj" in name else options)
     check(tmp_path, model, GPTQ if layout == "v1" else {"quant_method": "AWQ", "version": "GEMM"})
@@ -299,13 +299,16 @@ def test_a_written_model_decodes_by_the_formats_rules(tmp_path, architecture):
     )
     overrides = (Override(re.compile("attn"), 8, 96), Override(re.compile(r"attn\.[oc]_proj"), 16))
     settings = Settings(bits=3, group_size=32, overrides=overrides)
-    quantize(str(source), "autoround", output := tmp_path / "model", None, settings)
+    with pytest.warns(mlxq.MlxqWarning, match="attn.* is partial"):
+        quantize(str(source), "autoround", output := tmp_path / "model", None, settings)
 
     table = json.loads((output / "config.json").read_text())["quantization_config"]
     assert table["packing_format"] == "auto_round:auto_gptq"
     stored, decoded, widths = read_tensors(output / "model.safetensors"), dict(weights), set()
     for name in weights:
         module = name.removesuffix(".weight")
+        for published, saved in {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}.items():
+            module = module.replace(published, saved)  # as auto-round 0.16.1 saves Mixtral
         if module + ".qweight" not in stored:
             continue
         own = table | table["extra_config"].get(module, {})
@@ -324,3 +327,11 @@ def test_a_written_model_decodes_by_the_formats_rules(tmp_path, architecture):
     assert widths == {3, 8}
     assert not any(re.search(r"attn\.[oc]_proj\.qweight|gate\.qweight", name) for name in stored)
     assert_runs_like(output, config, decoded)
+
+
+def test_experts_that_stay_float_are_reported(tmp_path):
+    config, weights = float_model("llama")
+    weights["model.layers.0.mlp.experts.down_proj"] = np.ones((2, 32, 32), np.float32)
+    source = write_model(tmp_path / "float", config | {"model_type": "gpt_oss"}, weights)
+    with pytest.warns(mlxq.MlxqWarning, match=r"Left unquantized.*experts\.down_proj"):
+        quantize(str(source), "autoround", tmp_path / "model", None, Settings())

@@ -10,6 +10,7 @@ The scale's sign puts m on the code that has no positive twin. The layout is in
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ UNQUANTIZED = 16
 _AUTOROUND_VERSION = "0.12.0"
 _SMALLEST_SCALE = 1e-5
 _BLOCKS = re.compile(r"(.*?)\.\d+\.")
+_MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_EXPERTS = re.compile(r"\.(experts|block_sparse_moe)\.")
 
 
 def quantize_groups(groups: HostArray, bits: int) -> tuple[HostArray, HostArray]:
@@ -46,7 +49,11 @@ def quantize_groups(groups: HostArray, bits: int) -> tuple[HostArray, HostArray]
 def write(job: Job) -> None:
     default = (int(job.settings.bits or 4), job.settings.group_size or 128)
     linears, others = split_linears(job.source)
+    if is_mixtral := job.source.config.get("model_type") == "mixtral":
+        linears = list(map(_as_autoround_names_it, linears))
     chosen = _choose(job, linears, default)
+    if stacks := [t.name for t in others if len(t.shape) == 3 and _EXPERTS.search(t.name)]:
+        warn(f"Left unquantized, as mlxq does not split these stacks of experts: {some(stacks)}.")
     shards = ShardWriter(job.folder)
     for linear in linears:
         bits, group = chosen[linear.module]
@@ -59,8 +66,18 @@ def write(job: Job) -> None:
         job.advance(tensor.nbytes)
     shards.close()
     settings = _settings(linears, chosen, default)
+    if is_mixtral:  # the loader looks for these under the names that transformers 5 gives modules
+        table = settings.get("extra_config", {})
+        table |= {key.replace(".block_sparse_moe.", ".mlp."): table[key] for key in table}
     write_json(job.folder / "quantization_config.json", settings)
     write_json(job.folder / "config.json", job.source.config | {"quantization_config": settings})
+
+
+def _as_autoround_names_it(linear: Linear) -> Linear:
+    """Its loader leaves Mixtral's experts empty if they have their published names."""
+    parent, _, last = linear.module.rpartition(".")
+    module = f"{parent}.{_MIXTRAL_NAMES[last]}" if last in _MIXTRAL_NAMES else linear.module
+    return replace(linear, module=module, weight=replace(linear.weight, name=f"{module}.weight"))
 
 
 def _choose(
@@ -98,7 +115,17 @@ def _choose(
         )
     if ragged:
         warn(f"Left unquantized, as their sizes are not multiples of 32: {some(ragged)}.")
+    if partial := [linear.module for linear in linears if _ends_in_part(linear, chosen)]:
+        warn(
+            f"The last group of {some(partial)} is partial. mlxq reads that, but auto-round's "
+            "loader does not: for it, choose a group size that divides the layers' widths."
+        )
     return chosen
+
+
+def _ends_in_part(linear: Linear, chosen: dict[str, tuple[int, int]]) -> bool:
+    bits, group = chosen[linear.module]
+    return bits != UNQUANTIZED and linear.weight.shape[1] % group != 0
 
 
 def _write_linear(shards: ShardWriter, linear: Linear, bits: int, group: int, job: Job) -> None:
