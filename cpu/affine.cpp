@@ -48,6 +48,8 @@ class Affine {
         offsets_(call.inputs[kFirstSchemeInput + 2].data),
         scale_type_(call.inputs[kFirstSchemeInput + 1].type),
         offset_type_(call.inputs[kFirstSchemeInput + 2].type),
+        scale_size_(type_size(scale_type_)),
+        offset_size_(type_size(offset_type_)),
         blocks_(shape.columns / kBlock),
         groups_(call.inputs[kFirstSchemeInput + 1].width()),
         // Multiplying by this divides by the spans in a group, exactly for any real row.
@@ -61,8 +63,11 @@ class Affine {
   }
 
   INLINE void prefetch(int64_t tile, int64_t block) const {
-    const char* ahead = reinterpret_cast<const char*>(codes(tile, block)) + 2048;
+    const char* ahead = reinterpret_cast<const char*>(codes(tile, block)) + kPrefetchBytes;
     for (int at = 0; at < int(BITS * sizeof(Words)); at += 64) __builtin_prefetch(ahead + at);
+    const int64_t group = group_offset(tile, block * (32 / kSpan));
+    __builtin_prefetch(static_cast<const char*>(scales_) + group * scale_size_ + 512);
+    __builtin_prefetch(static_cast<const char*>(offsets_) + group * offset_size_ + 512);
   }
 
   template <int Quad>
@@ -104,8 +109,12 @@ class Affine {
     Floats scale, zero, bias;
   };
 
+  INLINE int64_t group_offset(int64_t tile, int64_t span) const {
+    return (tile * groups_ + (span * per_group_ >> 40)) * kLanes;
+  }
+
   INLINE Group group_of(int64_t tile, int64_t span) const {
-    const int64_t at = (tile * groups_ + (span * per_group_ >> 40)) * kLanes;
+    const int64_t at = group_offset(tile, span);
     Group group = {load_floats(scales_, scale_type_, at), splat(zero_), {}};
     if (has_zeros_) group.zero = load_floats(offsets_, offset_type_, at);
     if (has_biases_) group.bias = load_floats(offsets_, offset_type_, at);
@@ -115,7 +124,7 @@ class Affine {
   const uint32_t* codes_;
   const void *scales_, *offsets_;
   Type scale_type_, offset_type_;
-  int64_t blocks_, groups_, per_group_;
+  int64_t scale_size_, offset_size_, blocks_, groups_, per_group_;
   float zero_;
   bool has_zeros_, has_biases_;
 };

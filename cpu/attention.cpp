@@ -58,9 +58,13 @@ class Attention {
            position(part, i) * tensor.strides[2];
   }
 
+  static int64_t row_start(const Tensor& tensor, const Part& part, int64_t row) {
+    return part.batch * tensor.strides[0] + part.key_head * tensor.strides[1] +
+           row * tensor.strides[2];
+  }
+
   Rows rows(const Tensor& tensor, const Part& part, int64_t first, int count, float* spare) const {
-    const int64_t start = part.batch * tensor.strides[0] + part.key_head * tensor.strides[1] +
-                          first * tensor.strides[2];
+    const int64_t start = row_start(tensor, part, first);
     if (tensor.type == kFloat32 && tensor.strides[3] == 1) {
       return {static_cast<const float*>(tensor.data) + start, tensor.strides[2]};
     }
@@ -169,6 +173,8 @@ class Attention {
         float scores[kKeys];
         for (int j = 0; j < count; j++) {
           scores[j] = dot(queries + i * depth_, keys.data + j * keys.stride) * scale_;
+          // This block's values, and then in add_values the next block's keys.
+          if (i == 0) prefetch_row(v_, part, first + j);
         }
         apply_mask(part, i, first, count, scores, 1);
         std::fill(scores + count, scores + kKeys, -INFINITY);
@@ -182,7 +188,9 @@ class Attention {
         }
         peaks[i] = top;
         totals[i] = totals[i] * shrink + sum_of(total);
-        add_values(scores, count, values, shrink, results + i * width_);
+        add_values(scores, count, values, shrink, results + i * width_, [&](int j) LAMBDA {
+          if (i == 0) prefetch_row(k_, part, first + kKeys + j);
+        });
       }
     }
     for (int i = 0; i < part.count; i++) write(part, i, results + i * width_, totals[i]);
@@ -197,13 +205,23 @@ class Attention {
     return sum;
   }
 
-  void add_values(const float* weights, int count, Rows values, float shrink, float* result) const {
+  INLINE void prefetch_row(const Tensor& tensor, const Part& part, int64_t row) const {
+    const char* start = element(tensor, row_start(tensor, part, row));
+    for (int at = 0; at < tensor.width() * type_size(tensor.type); at += 64) {
+      __builtin_prefetch(start + at);
+    }
+  }
+
+  template <class Meanwhile>
+  void add_values(const float* weights, int count, Rows values, float shrink, float* result,
+                  Meanwhile meanwhile) const {
     in_runs<4>(width_ / kLanes, [&](int first, auto size) LAMBDA {
       constexpr int kSize = size;
       Floats sums[kSize];
       unrolled<kSize>(
           [&](auto s) LAMBDA { sums[s] = load<Floats>(result + (first + s) * kLanes) * shrink; });
       for (int j = 0; j < count; j++) {
+        if (first == 0) meanwhile(j);
         const float* row = values.data + j * values.stride + first * kLanes;
         unrolled<kSize>([&](auto s) LAMBDA { sums[s] += load<Floats>(row + s * kLanes) * weights[j]; });
       }

@@ -15,9 +15,11 @@ void multiply(const Tensor& weight, const int64_t* starts, int64_t columns, cons
   for (int64_t k = 0; k < whole; k += kLanes) {
     Floats inputs[Inputs];
     unrolled<Inputs>([&](auto m) LAMBDA { inputs[m] = load<Floats>(x[m] + k); });
+    // The next rows, in order: memory is fastest read as a single stream.
+    const int size = type_size(WEIGHT_TYPE);
+    const char* ahead = static_cast<const char*>(data) + (starts[0] + kRows * (columns + k)) * size;
+    for (int at = 0; at < kRows * kLanes * size; at += 64) __builtin_prefetch(ahead + at);
     unrolled<kRows>([&](auto r) LAMBDA {
-      const int64_t ahead = (starts[r] + k + kRows * columns) * type_size(WEIGHT_TYPE);
-      if (Inputs <= 2) __builtin_prefetch(static_cast<const char*>(data) + ahead);
       const Floats weights = load_floats(data, WEIGHT_TYPE, starts[r] + k);
       unrolled<Inputs>([&](auto m) LAMBDA { totals[m][r] += weights * inputs[m]; });
     });

@@ -11,6 +11,9 @@
 
 constexpr int kFirstSchemeInput = 2, kFirstSchemeNumber = 6;
 
+// How far ahead of a stream of weights to ask for memory.
+constexpr int kPrefetchBytes = 3072;
+
 struct Shape {
   int64_t rows, stored_rows, columns, experts;
   int64_t repeat;  // this many products in turn share one row of x

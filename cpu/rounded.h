@@ -102,6 +102,13 @@ void rounded_product(const Call& call, const Shape& shape, const Scheme& scheme)
     for (int m = 0; m < task.count; m++) {
       inputs[m] = &rounded[task.products[m] / shape.repeat * blocks];
     }
+    if (task.count == 1) {  // limited by memory, which is fastest read as a single stream
+      for (int row = 0; row < task.rows; row += kLanes) {
+        const int64_t tile = (task.first_row + row) / kLanes;
+        multiply_rounded<1, 1, kTaskRows>(scheme, &tile, blocks, inputs, results + row);
+      }
+      return;
+    }
     for (int row = 0; row < task.rows; row += kTiles * kLanes) {
       int64_t tiles[kTiles];  // where the rows end, the last tile stands in for a missing one
       for (int t = 0; t < kTiles; t++) {

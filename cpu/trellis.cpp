@@ -29,7 +29,8 @@ class Step {
  public:
   Step(const uint32_t* codes, int64_t columns, int64_t band, int64_t column)
       : words_(codes + (band * columns + column) / 16 * (kQuarterWords * kLanes)) {
-    for (int at = 0; at < kQuarterWords * kLanes; at += 16) __builtin_prefetch(words_ + 512 + at);
+    const uint32_t* ahead = words_ + kPrefetchBytes / 4;
+    for (int at = 0; at < kQuarterWords * kLanes; at += 16) __builtin_prefetch(ahead + at);
   }
 
   // The states of one of the lane's 4 outputs at one input.

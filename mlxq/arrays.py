@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 HostArray = NDArray[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 FLOAT_TYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 
 
@@ -20,7 +21,8 @@ def type_name(dtype: mx.Dtype) -> str:
 def host_view(array: mx.array) -> HostArray:
     """A writable NumPy view of the memory of `array`, which is evaluated first."""
     if array.dtype == mx.bfloat16:  # the buffer protocol has no bfloat16
-        return np.asarray(array.view(mx.uint16)).view(BFLOAT16)
+        bits: HostArray = np.asarray(array.view(mx.uint16))
+        return bits.view(BFLOAT16)
     return np.asarray(array)
 
 

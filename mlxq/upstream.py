@@ -18,7 +18,7 @@ import mlx_lm.models
 from mlx_lm import tokenizer_utils, utils
 from mlx_lm.models.activations import swiglu
 from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
-from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, KVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops, gated_delta_update, normalize_qk
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE, initialize_rope
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -42,6 +42,7 @@ __all__ = [
     "DynamicNTKScalingRoPE",
     "KVCache",
     "PreTrainedTokenizerFast",
+    "RotatingKVCache",
     "SPMStreamingDetokenizer",
     "SentencePieceBackend",
     "SwitchLinear",

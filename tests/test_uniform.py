@@ -74,7 +74,7 @@ def test_transposed_codes_are_refused(tmp_path):
         mlxq.load(with_layer(tmp_path, lambda q, s, z: {"weight": q.T, "scale": s, "zp": z}))
 
 
-@pytest.mark.parametrize("settings", [..., {"quant_method": "custom"}])
+@pytest.mark.parametrize("settings", [..., {"quant_method": "custom"}, {"bits": 8}])
 def test_unsigned_codes_under_gptqs_names_whatever_the_config_says(tmp_path, settings):
     def edit(tensors):
         for module in [key[:-13] for key in tensors if key.endswith(".weight_scale")]:

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -62,6 +62,10 @@ class Backend(ABC):
     ) -> tuple[mx.array, arrays.HostArray]:
         """Memory for a weight's codes, and a view to fill it through."""
         return arrays.allocate(shape, dtype)
+
+    def faster_layer(self, call: Callable[..., Any]) -> Callable[..., Any] | None:
+        """A stand-in for the unbound `__call__` of one decoder layer."""
+        return None
 
     def substitutes(self) -> Mapping[str, Any]:
         """Faster stand-ins for the global names that mlx-lm's modules call."""

@@ -27,6 +27,8 @@ class Source:
     packed: bool = True
     # The rows are outputs even where the float model stores the transpose (GPT-2).
     rows_are_outputs: bool = False
+    # The file holds the transpose, so a stripe of rows costs a read for each column.
+    is_transposed: bool = False
     # Both axes may exceed the layer's, up to a multiple of this.
     padded_to: int = 1
     # Rows are rotated together in blocks of this many, and cannot be read apart.

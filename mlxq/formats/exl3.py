@@ -120,6 +120,7 @@ def _linear(tensors: dict[str, Tensor], module: str, trellis: Tensor) -> Source:
         nbytes,
         read,
         rows_are_outputs=True,
+        is_transposed=True,
         padded_to=HADAMARD,
         row_block=HADAMARD,
     )

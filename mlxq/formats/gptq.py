@@ -61,7 +61,12 @@ def _read(checkpoint: Checkpoint) -> Contents:
         read = functools.partial(_read_rows, layer, less_one and not layer.awq_layout)
         nbytes = layer.qweight.nbytes + layer.scales.nbytes + layer.scales.size
         contents.packed[f"{module}.weight"] = Source(
-            layer.qweight, (layer.rows, layer.columns), nbytes, read, rows_are_outputs=True
+            layer.qweight,
+            (layer.rows, layer.columns),
+            nbytes,
+            read,
+            rows_are_outputs=True,
+            is_transposed=True,
         )
         if f"{module}.weight" in contents.plain:
             raise layer.qweight.damaged("has a float weight beside it, and only one can be meant")

@@ -92,6 +92,8 @@ def family(checkpoint: Checkpoint) -> str | None:
 def stated_family(checkpoint: Checkpoint) -> str | None:
     """The same from the settings alone."""
     _, raw = raw_settings(checkpoint)
+    if _word(raw, "quantization_method") == "uniform":  # its codes may be called qweight too
+        return None
     if method := _word(raw, "quant_method") or _word(raw, "method"):
         return METHODS.get(method)
     if "bits" not in raw:

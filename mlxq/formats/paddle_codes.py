@@ -16,6 +16,7 @@ from mlxq.schemes.small_float import small_float_matrix
 
 E5M2_BOUND = 57344
 _NOT_A_CODE = 0x100
+_BAND = 64
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,7 @@ def read_matrix(
     weight: Tensor, kind: Kind, largest: HostArray, group: int, start: int, stop: int
 ) -> Matrix:
     """Rows of `weight` `[outputs, inputs]`, whose groups had the magnitudes `largest`."""
-    values = weight.read_rows(start, stop).T  # as it lies in the file
-    if values.itemsize == 2:
-        wide = _table(kind, values.dtype).take(values.view(np.uint16))
-    else:
-        wide = _codes(values, kind)
-    if wide.size and wide.max() >= _NOT_A_CODE:
-        raise weight.damaged(
-            f"holds values that are not {kind.name} codes, though it has scales",
-            "Check that weight_scales.json belongs to these weights.",
-        )
-    codes = _transposed(wide)
+    codes = _narrowed(weight, kind, start, stop)
     scales = (largest[start:stop].astype(np.float64) / kind.bound).astype(np.float32)
     if kind is FP8:
         return small_float_matrix(codes, scales)
@@ -68,6 +59,25 @@ def read_matrix(
     words = codes.view(np.uint32) if kind.bits == 8 else bitstream.pack(codes, kind.bits)
     encoding = Affine(kind.bits, group, zero=kind.bound + 1)
     return affine_matrix(encoding, columns, {"codes": words, "scales": scales})
+
+
+def _narrowed(weight: Tensor, kind: Kind, start: int, stop: int) -> HostArray:
+    """The rows as bytes. In bands of columns, which are turned while they are in the cache."""
+    values = weight.read_rows(start, stop).T  # as it lies in the file
+    codes = np.empty(values.shape[::-1], np.uint8)
+    for first in range(0, len(values) if values.size else 0, _BAND):
+        band = values[first : first + _BAND]
+        if band.itemsize == 2:
+            wide = _table(kind, band.dtype).take(band.view(np.uint16), mode="wrap")
+        else:
+            wide = _codes(band, kind)
+        if wide.max() >= _NOT_A_CODE:
+            raise weight.damaged(
+                f"holds values that are not {kind.name} codes, though it has scales",
+                "Check that weight_scales.json belongs to these weights.",
+            )
+        codes[:, first : first + _BAND] = wide.astype(np.uint8).T
+    return codes
 
 
 def _codes(values: HostArray, kind: Kind) -> HostArray:
@@ -86,11 +96,3 @@ def _codes(values: HostArray, kind: Kind) -> HostArray:
 @functools.cache
 def _table(kind: Kind, dtype: np.dtype[Any]) -> HostArray:
     return _codes(np.arange(1 << 16, dtype=np.uint16).view(dtype), kind)
-
-
-def _transposed(wide: HostArray) -> HostArray:
-    """As contiguous bytes. In bands, since one strided copy would miss the cache at every step."""
-    codes = np.empty(wide.shape[::-1], np.uint8)
-    for start in range(0, len(wide), 32):
-        codes[:, start : start + 32] = wide[start : start + 32].T
-    return codes

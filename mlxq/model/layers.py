@@ -18,7 +18,7 @@ class Layer(nn.Module):
     """A linear layer is called with `x` alone, and stacked experts with `indices` too."""
 
     def __init__(self, inputs: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.input_dims = inputs
 
     @property

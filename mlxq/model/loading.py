@@ -20,7 +20,7 @@ from mlxq.model.info import ModelInfo, set_info
 from mlxq.model.memory import require_room
 from mlxq.model.multimodal import open_for_loading
 from mlxq.model.plan import Plan, checkpoint_dtype, make_plan
-from mlxq.model.substitution import substitute
+from mlxq.model.substitution import replace_call, substitute
 from mlxq.model.towers import attach_towers
 from mlxq.upstream import TokenizerWrapper
 
@@ -88,6 +88,9 @@ def _carry_out(plan: Plan, backend: Backend) -> nn.Module:
         embedding = dict(model.named_modules())[path]
         embedding.head = make_layer(head, Use.LINEAR, embedding.input_dims, backend)
     substitute(model, backend.substitutes())
+    for layer in getattr(model, "layers", ()):
+        if isinstance(layer, nn.Module) and (call := backend.faster_layer(type(layer).__call__)):
+            replace_call(layer, call)
     model.eval()
     # Private arrays too: one that is still lazy fails on any other thread.
     mx.eval(model.state)

@@ -1,16 +1,23 @@
 """Reading placed rows into their final arrays, a stripe at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import HostArray, round_up, to_mlx
+from mlxq.backends import device
 from mlxq.backends.base import Backend
 from mlxq.model.placement import Run, Runs, row_count
 from mlxq.schemes.base import FACTOR, ORDER, SHIFT, Matrix, Weight
 
-_STRIPE_WEIGHTS = 1 << 24
+Item = TypeVar("Item")
+
+# Small enough to be still in the cache when it is copied.
+_STRIPE_WEIGHTS = 1 << 21
+_MOST_THREADS = 4  # each holds a stripe and its temporaries
 
 
 def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
@@ -24,19 +31,21 @@ def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
     targets = {"codes": codes_view, **others}
     shared = {name: np.empty((experts, *a.shape), a.dtype) for name, a in layout.shared.items()}
 
-    for expert, runs in enumerate(matrices):
-        at, end = expert * stored_rows, (expert + 1) * stored_rows
-        for run in runs:
-            for stripe in _stripes(run):
-                count = len(stripe.arrays["codes"])
-                for name, target in targets.items():
-                    target[at : at + count] = stripe.arrays[name]
-                at += count
-        for name, target in shared.items():
-            target[expert] = stripe.shared[name]
-        for target in targets.values():
-            target[at:end] = target[at - 1]  # padding repeats a row, so it is as valid as any
+    def read_stripe(stripe: tuple[int, int, Run]) -> None:
+        expert, row, run = stripe
+        matrix, at = _read(run), expert * stored_rows + row
+        stop = at + len(matrix.arrays["codes"])
+        for name, target in targets.items():
+            target[at:stop] = matrix.arrays[name]
+            if row + len(run.rows) == rows:  # padding repeats a row, so it is as valid as any
+                target[stop : (expert + 1) * stored_rows] = target[stop - 1]
+        for name, target in shared.items() if row == 0 else ():
+            target[expert] = matrix.shared[name]
 
+    stripes = [
+        (expert, *stripe) for expert, runs in enumerate(matrices) for stripe in _stripes(runs)
+    ]
+    _run_all(read_stripe, stripes)
     encoding, others = layout.encoding.compacted(others)
     arrays = {"codes": codes, **_on_device(others)}
     return Weight(encoding, experts, rows, layout.columns, arrays, _on_device(shared))
@@ -58,11 +67,29 @@ def _on_device(arrays: dict[str, HostArray]) -> dict[str, mx.array]:
     return {name: to_mlx(array) for name, array in arrays.items()}
 
 
-def _stripes(run: Run) -> Iterator[Matrix]:
-    step = round_up(max(_STRIPE_WEIGHTS // run.source.shape[-1], 1), run.source.row_block)
-    for start in range(0, len(run.rows), step):
-        rows = run.rows[start : start + step]
-        if isinstance(rows, range):
-            yield run.source.read(rows.start, rows.stop)
-        else:
-            yield run.source.selected(rows).read(0, len(rows))
+def _stripes(runs: Runs) -> Iterator[tuple[int, Run]]:
+    """`runs` in pieces, each with its first row in the matrix."""
+    at = 0
+    for run in runs:
+        source = run.source
+        is_transposed = source.is_transposed or source.tensor.column_major
+        budget = _STRIPE_WEIGHTS * (4 if is_transposed else 1)
+        step = round_up(max(budget // source.shape[-1], 1), source.row_block)
+        for start in range(0, len(run.rows), step):
+            yield at + start, Run(source, run.rows[start : start + step])
+        at += len(run.rows)
+
+
+def _read(run: Run) -> Matrix:
+    if isinstance(run.rows, range):
+        return run.source.read(run.rows.start, run.rows.stop)
+    return run.source.selected(run.rows).read(0, len(run.rows))
+
+
+def _run_all(job: Callable[[Item], None], items: Sequence[Item]) -> None:
+    """Reading, copying and first touching memory all release the interpreter's lock."""
+    if len(items) == 1:
+        return job(items[0])
+    with ThreadPoolExecutor(min(device.usable_cores(), _MOST_THREADS)) as threads:
+        for _ in threads.map(job, items):  # an error or an interruption cancels the rest
+            pass

@@ -52,6 +52,17 @@ def substitute(model: nn.Module, substitutes: Mapping[str, Any]) -> None:
         object.__setattr__(module, "__class__", subclasses[original])
 
 
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """`call` gets the module, and then the arguments."""
+
+    def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return call(self, *args, **kwargs)
+
+    base = type(module)
+    members = {"__call__": __call__, "__module__": base.__module__}
+    object.__setattr__(module, "__class__", type(base.__name__, (base,), members))
+
+
 def _extended(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {"__module__": base.__module__})
 

@@ -88,7 +88,7 @@ class _Entry:
 def write(job: Job, target_type: str) -> None:
     entries = _entries(job, target_type)
     metadata = read_header(entries[0].tensor.path).metadata
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(_shards(entries, target_type), 1):
         path = job.folder / f"model-{number:05}.safetensors"
         with path.open("wb") as file:

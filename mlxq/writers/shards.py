@@ -33,7 +33,7 @@ class ShardWriter:
     def close(self) -> None:
         self._flush()
         count = len(self._shards)
-        files = {}
+        files: dict[str, str] = {}
         for index, names in enumerate(self._shards):
             suffix = f"-{index + 1:05}-of-{count:05}" if count > 1 else ""
             path = self._draft(index).rename(self._folder / f"model{suffix}.safetensors")

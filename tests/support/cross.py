@@ -42,6 +42,9 @@ class CrossNative:
         with mock.patch.dict(os.environ, CXX=COMPILER):
             return _Library(build.compiled(source, flags))
 
+    def caller_for(self, x):
+        return self.call
+
     def call(self, kernel, inputs, strided, shapes, dtypes, numbers):
         outputs = [mx.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
         views = [host_view(array) for array in (*inputs, *outputs)]

@@ -1,7 +1,7 @@
 """The CPU backend."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +13,7 @@ from mlxq.backends.base import Backend, Product, Use
 from mlxq.backends.cpu.native import Native
 from mlxq.backends.cpu.operations import Operations
 from mlxq.backends.cpu.products import NativeProduct
+from mlxq.backends.cpu.replay import Replayer
 from mlxq.schemes.base import Weight
 
 _CACHE_LINE = 64
@@ -45,6 +46,9 @@ class CpuBackend(Backend):
         array = rows.view(getattr(mx, np.dtype(dtype).name))
         mx.eval(array)
         return array, host_view(array)
+
+    def faster_layer(self, call: Callable[..., Any]) -> Callable[..., Any] | None:
+        return Replayer(self._native, call) if self.dtype == mx.float32 else None
 
     def substitutes(self) -> Mapping[str, Any]:
         return self._operations.substitutes()

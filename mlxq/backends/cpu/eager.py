@@ -12,7 +12,7 @@ _FLOAT_TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 _BYTES, _OTHER = 3, 4
 
 
-class _Tensor(ctypes.Structure):
+class Tensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("type", ctypes.c_int32),
@@ -21,11 +21,16 @@ class _Tensor(ctypes.Structure):
         ("strides", ctypes.c_int64 * _MAX_AXES),
     )
 
+    @classmethod
+    def of(cls, view: HostArray, address: int) -> "Tensor":
+        strides = tuple(stride // view.itemsize for stride in view.strides)
+        return cls(address, type_code(view), view.ndim, view.shape, strides)
+
 
 class _Call(ctypes.Structure):
     _fields_ = (
-        ("inputs", ctypes.POINTER(_Tensor)),
-        ("outputs", ctypes.POINTER(_Tensor)),
+        ("inputs", ctypes.POINTER(Tensor)),
+        ("outputs", ctypes.POINTER(Tensor)),
         ("numbers", ctypes.POINTER(ctypes.c_double)),
         ("parallel_for", ctypes.c_void_p),
     )
@@ -38,13 +43,8 @@ def type_code(view: HostArray) -> int:
     return _FLOAT_TYPES.get(view.dtype.name, _BYTES if view.itemsize == 1 else _OTHER)
 
 
-def _describe(views: Sequence[HostArray]) -> "ctypes.Array[_Tensor]":
-    tensors = (_Tensor * len(views))()
-    for tensor, view in zip(tensors, views, strict=True):
-        tensor.data, tensor.type, tensor.axes = view.ctypes.data, type_code(view), view.ndim
-        tensor.shape[: view.ndim] = view.shape
-        tensor.strides[: view.ndim] = [stride // view.itemsize for stride in view.strides]
-    return tensors
+def _describe(views: Sequence[HostArray]) -> "ctypes.Array[Tensor]":
+    return (Tensor * len(views))(*(Tensor.of(view, view.ctypes.data) for view in views))
 
 
 def call(

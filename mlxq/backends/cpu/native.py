@@ -12,8 +12,10 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlxq.arrays import MLX_VERSION
 from mlxq.backends import device
 from mlxq.backends.cpu import build, eager
+from mlxq.backends.cpu.recording import Symbol
 from mlxq.errors import ArgumentError, BackendError, brief, warn
 
 
@@ -57,6 +59,10 @@ class Native:
         self._libraries: dict[tuple[str, ...], Library] = {}
         self.pool = _pool()
         self.call = _caller()
+
+    def caller_for(self, x: object) -> Caller:
+        """`call`; or, while a layer is being recorded, what records it."""
+        return x.recording.call if isinstance(x, Symbol) else self.call
 
     def library(self, source: str, **defines: int | str) -> Library:
         key = (source, *(f"-D{name}={value}" for name, value in defines.items()))
@@ -111,7 +117,7 @@ def _bridge() -> Caller:
         *(f"-I{path}" for path in includes),
         *(f"-L{mlx / 'lib'}", "-lmlx"),
     ]
-    versions = f"{mx.__version__} {nanobind.__version__} {sys.version}"
+    versions = f"{MLX_VERSION} {nanobind.__version__} {sys.version}"
     path = build.compiled("bridge", flags, versions)
     spec = importlib.util.spec_from_file_location("mlxq_bridge", path)
     assert spec is not None and spec.loader is not None

@@ -12,13 +12,14 @@ import mlx.core as mx
 
 from mlxq import upstream
 from mlxq.backends.cpu.native import Native
+from mlxq.backends.cpu.recording import POSITION, Fetched, Position
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
 
 class Operations:
     def __init__(self, native: Native) -> None:
-        self._native, self._call = native, native.call
+        self._native, self._caller_for = native, native.caller_for
         rowwise = native.library("rowwise")
         self._rms_norm = rowwise.address("rms_norm")
         self._rope = rowwise.address("rope")
@@ -44,13 +45,13 @@ class Operations:
         if not (fits and x.dtype in _FLOATS and x.size and x.ndim):
             return mx.fast.rms_norm(x, weight, eps)
         inputs, numbers = (x, x if weight is None else weight), (eps, float(weight is not None))
-        return self._call(self._rms_norm, inputs, 2, (x.shape,), (x.dtype,), numbers)[0]
+        return self._caller_for(x)(self._rms_norm, inputs, 2, (x.shape,), (x.dtype,), numbers)[0]
 
     def swiglu(self, gate: mx.array, x: mx.array) -> mx.array:
         shape, dtype = gate.shape, gate.dtype
         if not (x.shape == shape and x.dtype == dtype and dtype in _FLOATS and x.size and shape):
             return gate * mx.sigmoid(gate) * x
-        return self._call(self._swiglu, (gate, x), 2, (shape,), (dtype,), ())[0]
+        return self._caller_for(x)(self._swiglu, (gate, x), 2, (shape,), (dtype,), ())[0]
 
     def rope(
         self,
@@ -60,7 +61,7 @@ class Operations:
         traditional: bool,
         base: float | None,
         scale: float,
-        offset: int | mx.array,
+        offset: int | mx.array | Position,
         freqs: mx.array | None = None,
     ) -> mx.array:
         shape = a.shape
@@ -74,16 +75,21 @@ class Operations:
             and periods is not None
             and periods.shape == (dims // 2,)
             and periods.dtype in _FLOATS
-            and (isinstance(offset, int) or offset.size in (1, shape[0]))
+            and (not isinstance(offset, mx.array) or offset.size in (1, shape[0]))
         ):
+            assert not isinstance(offset, Position)
             return mx.fast.rope(
                 a, dims, traditional=traditional, base=base, scale=scale, offset=offset, freqs=freqs
             )
-        if isinstance(offset, int):
-            offsets, numbers = periods, (dims, float(traditional), scale, offset, 0.0)
+        numbers: tuple[float, ...]
+        if not isinstance(offset, mx.array):
+            start = POSITION if isinstance(offset, Position) else offset
+            offsets, numbers = periods, (dims, float(traditional), scale, start, 0.0)
         else:
             offsets, numbers = offset.astype(mx.int32), (dims, float(traditional), scale, 0.0, 1.0)
-        return self._call(self._rope, (a, periods, offsets), 2, (shape,), (a.dtype,), numbers)[0]
+        return self._caller_for(a)(
+            self._rope, (a, periods, offsets), 2, (shape,), (a.dtype,), numbers
+        )[0]
 
     def attention(
         self,
@@ -95,7 +101,9 @@ class Operations:
         mask: str | mx.array | None = None,
         sinks: mx.array | None = None,
     ) -> mx.array:
-        if not _attention_fits(q, k, v, mask, sinks):
+        # While recording, the cache's length is unknown, and only its newest token has a shape.
+        keys, values = _newest(k), _newest(v)
+        if not _attention_fits(q, keys, values, mask, sinks):
             return mx.fast.scaled_dot_product_attention(
                 q, k, v, scale=scale, mask=mask, sinks=sinks
             )
@@ -105,10 +113,10 @@ class Operations:
             masks = mx.broadcast_to(mask, (batch, heads, length, k.shape[2]))
         flags = (isinstance(mask, str), isinstance(mask, mx.array), sinks is not None)
         inputs = (q, k, v, masks, q if sinks is None else sinks)
-        shape, numbers = (batch, length, heads, v.shape[3]), (scale, *map(float, flags))
-        return self._call(self._attention, inputs, 5, (shape,), (q.dtype,), numbers)[0].swapaxes(
-            1, 2
-        )
+        shape, numbers = (batch, length, heads, values.shape[3]), (scale, *map(float, flags))
+        return self._caller_for(q)(self._attention, inputs, 5, (shape,), (q.dtype,), numbers)[
+            0
+        ].swapaxes(1, 2)
 
     def gated_delta(
         self,
@@ -146,10 +154,14 @@ class Operations:
         )
         kernel = self._native.library("gated_delta").address("gated_delta")
         inputs, shapes = (q, k, v, decay, betas, state, keep), (v.shape, state_shape)
-        y, state = self._call(
+        y, state = self._native.call(
             kernel, inputs, 7, shapes, (q.dtype, mx.float32), (float(mask is not None),)
         )
         return y, state
+
+
+def _newest(array: Any) -> Any:
+    return array.newest if isinstance(array, Fetched) else array
 
 
 @functools.lru_cache(maxsize=64)

@@ -82,7 +82,7 @@ class NativeProduct(ReferenceProduct):
         super().__init__(weight)
         binding = BINDINGS[type(weight.encoding)](weight)
         self.library = native.library(binding.source, **binding.defines)
-        self._call = native.call
+        self._call, self._caller_for = native.call, native.caller_for
         self._product = self.library.address("product")
         self._look_up = self.library.address("look_up")
         self._arrays = binding.inputs
@@ -97,7 +97,8 @@ class NativeProduct(ReferenceProduct):
         if not self._product:
             return super().multiply(x)
         inputs, shape = (x, self._unused, *self._arrays), (*x.shape[:-1], self._shape[0])
-        return self._call(self._product, inputs, 1, (shape,), (x.dtype,), self._numbers)[0]
+        call = self._caller_for(x)
+        return call(self._product, inputs, 1, (shape,), (x.dtype,), self._numbers)[0]
 
     def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
         if not self._product:

@@ -1,0 +1,113 @@
+"""One token through one decoder layer as two native calls, one on each side of the KV cache.
+
+A layer is some thirty MLX operations, and for a small model building and scheduling them takes
+longer than its arithmetic. So the layer's own code is recorded once, and replayed.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq import upstream
+from mlxq.backends.cpu.native import Native
+from mlxq.backends.cpu.recording import Fetched, Position, Program, Recording, Symbol
+
+_CACHES = (upstream.KVCache, upstream.RotatingKVCache)
+
+
+class _RecordingCache:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self.offset = Position()
+
+    def update_and_fetch(self, keys: Symbol, values: Symbol) -> list[Fetched]:
+        if not (keys.shape[:3] == values.shape[:3] and keys.shape[0] == keys.shape[2] == 1):
+            raise TypeError("these are not one token's keys and values")
+        del self.offset  # it has moved on
+        return self._recording.hand_out((keys, values))
+
+    def __getattr__(self, name: str) -> Any:
+        # `hasattr` must not get an answer that the real cache would contradict.
+        raise AttributeError(name) if name == "bits" else TypeError(f"cache.{name} is not recorded")
+
+
+class Replayer:
+    """Stands in for one layer's `__call__`, and passes on every call that is not such a step."""
+
+    def __init__(self, native: Native, original: Callable[..., Any]) -> None:
+        self._native, self._original = native, original
+        self._library = native.library("replay")
+        self._replay = self._library.address("replay")
+        # What was recorded: the input's shape, the layer's parts, and the programs, if any.
+        self._recorded: tuple[tuple[int, ...], list[object], list[Program]] = ((), [], [])
+        self._last_cache: Callable[[], object] = lambda: None
+
+    def __call__(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        given = [value for value in (*args, *kwargs.values()) if value is not None]
+        if len(given) == 2 and type(given[1]) in _CACHES and type(x := given[0]) is mx.array:
+            shape, cache = x.shape, given[1]
+            if shape[:-1] == (1, 1) and x.dtype == mx.float32:
+                if cache is not self._last_cache() or shape != self._recorded[0]:
+                    self._refresh(layer, x, cache, args, kwargs)
+                if programs := self._recorded[2]:
+                    return self._run(programs, x, cache)
+        return self._original(layer, *args, **kwargs)
+
+    def _run(self, programs: list[Program], x: mx.array, cache: Any) -> mx.array:
+        (first, second), call, position = programs, self._native.call, (cache.offset,)
+        inputs = (first.code, x, *first.constants)
+        scratch, keys, values = call(self._replay, inputs, 2, first.shapes, first.dtypes, position)
+        keys, values = cache.update_and_fetch(keys, values)
+        inputs = (second.code, scratch, keys, values, *second.constants)
+        return call(self._replay, inputs, 4, second.shapes, second.dtypes, position)[1]
+
+    def _refresh(
+        self,
+        layer: nn.Module,
+        x: mx.array,
+        cache: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """Once for each generation: record again if someone has changed the layer since."""
+        shape, known, _ = self._recorded
+        parts = list(_parts(layer))
+        same = len(parts) == len(known) and all(a is b for a, b in zip(parts, known, strict=True))
+        if shape != x.shape or not same:
+            self._recorded = (x.shape, parts, self._record(layer, x, cache, args, kwargs))
+        self._last_cache = weakref.ref(cache)
+
+    def _record(
+        self,
+        layer: nn.Module,
+        x: mx.array,
+        cache: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> list[Program]:
+        recording = Recording(self._library.address("combine"))
+        stand_ins = {id(x): recording.start(x.shape), id(cache): _RecordingCache(recording)}
+        try:
+            result = self._original(
+                layer,
+                *(stand_ins.get(id(value)) for value in args),
+                **{name: stand_ins.get(id(value)) for name, value in kwargs.items()},
+            )
+            if not isinstance(result, Symbol) or len(recording.programs) != 1:
+                return []
+            recording.hand_out((result,))
+        except Exception:  # the layer does something that cannot be recorded
+            return []
+        return recording.programs
+
+
+def _parts(module: nn.Module) -> Iterator[object]:
+    """Every submodule, array and setting that a recording may have depended on."""
+    for value in (*module.values(), *vars(module).values()):
+        yield value
+        if isinstance(value, nn.Module):
+            yield type(value)
+            yield from _parts(value)

@@ -1,0 +1,64 @@
+"""One-token steps on the CPU, where a layer's recorded kernel calls stand in for its code."""
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
+
+import mlxq
+from mlxq.backends.cpu.replay import Replayer
+from support.folders import model_of, relative_error
+from support.models import ARCHITECTURES, IDS, float_model, write_model
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    run, calls = Replayer._run, []
+    monkeypatch.setattr(Replayer, "_run", lambda *arguments: calls.append(1) or run(*arguments))
+    return calls
+
+
+def stepwise(model, cache=None):
+    cache = cache or make_prompt_cache(model)
+    return np.concatenate([model(mx.array([[token]]), cache=cache)[0] for token in IDS])
+
+
+def both(tmp_path, architecture, **changes):
+    config, weights = float_model(architecture)
+    folder = write_model(tmp_path / "model", config | changes, weights)
+    return mlxq.load(folder, "float32", "cpu")[0], mlx_lm.load(str(folder))[0]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_steps_match_mlx_lm_whether_replayed_or_not(tmp_path, replays, architecture):
+    ours, theirs = both(tmp_path, architecture)
+    assert relative_error(stepwise(ours), stepwise(theirs)) < 1e-5
+    assert bool(replays) == (architecture in ("llama", "llama-tied", "qwen2"))
+
+
+@pytest.mark.parametrize("name", ["jq4-granite", "awq-qwen2", "paddle-llama-per-tensor"])
+def test_packed_layers_are_replayed(replays, name):
+    stepwise(mlxq.load(model_of(name), backend="cpu")[0])
+    assert len(replays) == 2 * len(IDS)
+
+
+def test_a_cache_that_wraps_round(tmp_path, replays):
+    ours, theirs = both(tmp_path, "llama")
+    results = [stepwise(model, [RotatingKVCache(max_size=5)]) for model in (ours, theirs)]
+    assert relative_error(*results) < 1e-5 and replays
+
+
+def test_a_layer_that_looks_at_the_position_is_not_replayed(tmp_path, replays):
+    scaling = {"type": "dynamic", "factor": 4.0}
+    ours, theirs = both(tmp_path, "llama", rope_scaling=scaling, max_position_embeddings=4)
+    assert relative_error(stepwise(ours), stepwise(theirs)) < 1e-5 and not replays
+
+
+def test_a_changed_layer_is_recorded_again(tmp_path):
+    models = both(tmp_path, "llama")
+    stepwise(models[0])
+    for model in models:
+        model.layers[0].input_layernorm.weight = mx.full(128, 2.0)
+        model.layers[0].self_attn.scale = 0.5
+    assert relative_error(*map(stepwise, models)) < 1e-5
