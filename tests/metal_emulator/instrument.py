@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from . import arithmetic
 from .errors import HEADER_BASE, CompileError
 
 READ, WRITE, ATOMIC = range(3)  # as in runtime.c
@@ -147,9 +148,15 @@ def _instrument_function(text: str, lines: _Lines) -> str:
 
 
 def instrument(ir: str) -> str:
-    lines = _Lines(ir)
-    ir = re.sub(r"(?ms)^define .*?^}", lambda m: _instrument_function(m[0], lines), ir)
+    lines, origins = _Lines(ir), arithmetic.Origins(ir)
+    ir = re.sub(
+        r"(?ms)^define .*?^}",
+        lambda m: _instrument_function(arithmetic.count_operations(m[0], origins), lines),
+        ir,
+    )
     # Functions that the optimiser proved pure now have side effects.
     ir = re.sub(r" (?:memory\([^)]*\)|willreturn\b|speculatable\b)", "", ir)
     # The line numbers are in the calls now, and debug information slows code generation.
-    return re.sub(r"(?m)^!.*\n|,? ![a-z][\w.]* !\d+", "", ir) + DECLARATIONS
+    return (
+        re.sub(r"(?m)^!.*\n|,? ![a-z][\w.]* !\d+", "", ir) + DECLARATIONS + arithmetic.DECLARATION
+    )

@@ -54,7 +54,8 @@ def _new_output(shape: Sequence[int], dtype: mx.Dtype, init_value: float | None)
 class metal_kernel:
     """Takes the arguments of mx.fast.metal_kernel, but runs when called, not when evaluated.
 
-    After a call, `cost` maps each buffer's name to the (loads, bytes) read from it.
+    After a call, `cost` maps each buffer's name to the (loads, bytes) read from it, and
+    `operations` and `barriers` hold the arithmetic instructions and barriers of all threads.
     `calibrating` lets the source include MLX's own kernel headers, which a Mac would not find.
     """
 
@@ -80,6 +81,7 @@ class metal_kernel:
             raise CompileError('#include "..." finds no files on a Mac')
         self.name = name
         self.cost: dict[str, tuple[int, int]] = {}
+        self.operations = self.barriers = 0
         self._input_names = list(input_names)
         self._output_names = list(output_names)
         self._header = header
@@ -180,6 +182,7 @@ class metal_kernel:
         if dispatch.fault:
             raise KernelFault(self._describe_fault(dispatch, names))
         self.cost = {n: (b.loads, b.bytes_loaded) for n, b in zip(names, buffers, strict=True)}
+        self.operations, self.barriers = dispatch.operations, dispatch.barriers
 
     def _describe_fault(self, dispatch: launch.Dispatch, names: list[str]) -> str:
         place = [self.name]

@@ -35,6 +35,8 @@ class Dispatch(ctypes.Structure):
         ("grid", ctypes.c_uint32 * 3),
         ("threadgroup", ctypes.c_uint32 * 3),
         ("max_iterations", ctypes.c_uint64),
+        ("operations", ctypes.c_uint64),
+        ("barriers", ctypes.c_uint64),
         ("fault_line", ctypes.c_int32),
         ("fault_slot", ctypes.c_int32),
         ("fault", ctypes.c_char * 256),

@@ -17,6 +17,7 @@ typedef struct {
   Buffer buffers[MAX_BUFFERS];
   u32 grid[3], threadgroup[3];
   u64 max_iterations;
+  u64 operations, barriers;    // results, summed over all threads
   int fault_line, fault_slot;  // results; 0 and -1 if unknown
   char fault[256];             // empty on success
 } Dispatch;

@@ -70,6 +70,7 @@ void emu_trap(int line) {
 }
 
 u64 emu_iterations_left;  // instrumented loops count this down
+u64 emu_operations;       // as arithmetic.py counts them
 
 void emu_endless_loop(int line) {
   FAULT(NO_SLOT, line, "endless loop: %lu iterations in one threadgroup", dispatch->max_iterations);
@@ -226,6 +227,7 @@ const void *emu_gather(const void *value, int size, int line) {
 }
 
 void emu_barrier(int whole_group, int flags, int line) {
+  dispatch->barriers++;
   self->barrier_flags = flags;
   wait(whole_group ? AT_GROUP_BARRIER : AT_SIMD_BARRIER, line);
 }
@@ -348,10 +350,12 @@ static int prepare(void) {
 void emu_dispatch(Kernel *entry, Dispatch *request) {
   kernel = entry;
   dispatch = request;
+  emu_operations = 0;
   u64 saved_mode = float_mode();
   set_float_mode(saved_mode | FLUSH_SUBNORMALS);
   if (!prepare() && !run_grid()) check_outputs_written();
   set_float_mode(saved_mode);
+  dispatch->operations = emu_operations;
   for (int slot = 0; slot < MAX_BUFFERS; slot++) dispatch->buffers[slot] = regions[slot].buffer;
   for (int slot = 0; slot < region_count; slot++) free(regions[slot].shadow);
 }
