@@ -2,6 +2,8 @@
 // Defined before this file: BITS; GROUP (0 for a whole row); HAS_ZEROS and HAS_BIASES, which say
 // what `offsets` holds; SCALE_TYPE and OFFSET_TYPE.
 
+#define HAS_ZERO_POINT (!HAS_BIASES)
+
 struct Weight {
   const device uint* codes;
   const device SCALE_TYPE* scales;
@@ -52,8 +54,25 @@ METAL_FUNC Chunk load_chunk(Weight weight, uint row, uint index) {
   return chunk;
 }
 
-// Codes are masked where they lie, which saves a shift for each weight. This undoes their position;
-// the one-row kernel applies it to the inputs, once for all its outputs.
+// Codes are masked where they lie, which saves a shift for each weight. code_unit undoes their
+// position; the one-row kernel applies it to the inputs, once for all its outputs.
+#if 8 % BITS == 0
+
+// A half whose bits are a small integer is that integer over 2^24, and Apple's GPUs keep half's
+// subnormals. So one mask serves a code in each half of a word, and no integer is converted.
+METAL_FUNC float code_unit(uint i) {
+  return as_type<float>((127u + 24u - i * BITS % 8u) << 23);
+}
+
+METAL_FUNC float chunk_code(const thread Chunk& chunk, uint i) {
+  const uint place = i * BITS % 32u;
+  const uint mask = (((1u << BITS) - 1u) * 0x00010001u) << (place % 8u);
+  const half2 pair = as_type<half2>((chunk.words[i * BITS / 32u] >> (place & 8u)) & mask);
+  return float(place < 16u ? pair.x : pair.y);
+}
+
+#else
+
 METAL_FUNC float code_unit(uint i) {
   const uint shift = i * BITS % 32u;
   return shift + BITS > 32u ? 1.0f : as_type<float>((127u - shift) << 23);
@@ -63,10 +82,10 @@ METAL_FUNC float chunk_code(const thread Chunk& chunk, uint i) {
   const uint word = i * BITS / 32u;
   const uint shift = i * BITS % 32u;
   const uint mask = (1u << BITS) - 1u;
-#if 32 % BITS != 0
   if (shift + BITS > 32u) {
     return float(((chunk.words[word] >> shift) | (chunk.words[word + 1] << (32u - shift))) & mask);
   }
-#endif
   return float(chunk.words[word] & (mask << shift));
 }
+
+#endif

@@ -6,8 +6,6 @@
 
 // A lane decodes this many consecutive weights of a row at a time.
 #define CHUNK 16
-// A SIMD-group computes this many outputs, so that each input is loaded once for all of them.
-#define OUTPUTS 4
 
 // The `dims` input.
 #define DIM_ROWS 0

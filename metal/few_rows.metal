@@ -34,18 +34,20 @@ METAL_FUNC void few_rows(
     float totals[INPUTS * OUTPUTS] = {0.0f};
     for (uint index = lane; index < columns / CHUNK; index += 32u) {
       Chunk chunks[OUTPUTS];
+      float offsets[OUTPUTS];
       UNROLL for (uint r = 0; r < OUTPUTS; r++) {
         chunks[r] = load_chunk(weight, row + r, index);
+        const Factors factors = chunks[r].factors;
+        offsets[r] = HAS_ZERO_POINT ? -factors.zero * factors.scale : factors.bias;
       }
       UNROLL for (uint i = 0; i < CHUNK; i++) {
         float weights[OUTPUTS];
         UNROLL for (uint r = 0; r < OUTPUTS; r++) {
-          const Factors factors = chunks[r].factors;
-          const float centred = fma(chunk_code(chunks[r], i), code_unit(i), -factors.zero);
-          weights[r] = fma(centred, factors.scale, factors.bias);
+          const float unit = chunks[r].factors.scale * code_unit(i);
+          weights[r] = fma(chunk_code(chunks[r], i), unit, offsets[r]);
         }
         UNROLL for (uint m = 0; m < INPUTS; m++) {
-          const float value = float(x[starts[m] + index * CHUNK + i]);
+          const float value = float(x[starts[m] + ulong(index) * CHUNK + i]);
           UNROLL for (uint r = 0; r < OUTPUTS; r++) {
             totals[m * OUTPUTS + r] = fma(weights[r], value, totals[m * OUTPUTS + r]);
           }

@@ -1,5 +1,6 @@
 // y = x W^T for one row of x per product. Neighbouring lanes read neighbouring chunks, and the
-// loop has no barrier. Grid: (32, stored rows / OUTPUTS, products).
+// loop has no barrier. A SIMD-group makes OUTPUTS outputs, which share each load of an input.
+// Grid: (32, stored rows / OUTPUTS, products).
 
 template <typename T, typename Indices>
 METAL_FUNC void one_row(
@@ -19,16 +20,17 @@ METAL_FUNC void one_row(
 
   float totals[OUTPUTS] = {0.0f};
   for (uint index = lane; index < columns / CHUNK; index += 32u) {
+    const device T* values = x + ulong(index) * CHUNK;
     float inputs[CHUNK];
     float sum = 0.0f;
     UNROLL for (uint i = 0; i < CHUNK; i++) {
-      const float value = float(x[index * CHUNK + i]);
+      const float value = float(values[i]);
       sum += value;
       inputs[i] = value * code_unit(i);
     }
     UNROLL for (uint r = 0; r < OUTPUTS; r++) {
       const Chunk chunk = load_chunk(weight, row + r, index);
-      float partial = -chunk.factors.zero * sum;
+      float partial = HAS_ZERO_POINT ? -chunk.factors.zero * sum : 0.0f;
       UNROLL for (uint i = 0; i < CHUNK; i++) {
         partial = fma(chunk_code(chunk, i), inputs[i], partial);
       }

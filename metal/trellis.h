@@ -25,13 +25,31 @@ struct Quarter {
   uint words[QUARTER_WORDS + 1];
 };
 
-METAL_FUNC Quarter load_quarter(const device uint* codes, ulong tile, uint quarter) {
-  const device uint* words = codes + tile * ulong(4 * QUARTER_WORDS);
+// The whole SIMD-group calls this together, each four lanes with one tile.
+METAL_FUNC Quarter load_quarter(const device uint* codes, ulong tile, uint lane) {
+  const device uint* words = codes + tile * ulong(4 * QUARTER_WORDS) + lane % 4u * QUARTER_WORDS;
   Quarter loaded;
-  loaded.words[0] = words[((quarter + 3u) % 4u + 1u) * QUARTER_WORDS - 1u];
-  UNROLL for (uint i = 0; i < QUARTER_WORDS; i++) {
-    loaded.words[i + 1] = words[quarter * QUARTER_WORDS + i];
+#if QUARTER_WORDS % 4 == 0
+  UNROLL for (uint i = 0; i < QUARTER_WORDS / 4; i++) {
+    const uint4 four = ((const device uint4*)words)[i];
+    loaded.words[4 * i + 1] = four.x;
+    loaded.words[4 * i + 2] = four.y;
+    loaded.words[4 * i + 3] = four.z;
+    loaded.words[4 * i + 4] = four.w;
   }
+#elif QUARTER_WORDS % 2 == 0
+  UNROLL for (uint i = 0; i < QUARTER_WORDS / 2; i++) {
+    const uint2 two = ((const device uint2*)words)[i];
+    loaded.words[2 * i + 1] = two.x;
+    loaded.words[2 * i + 2] = two.y;
+  }
+#else
+  UNROLL for (uint i = 0; i < QUARTER_WORDS; i++) {
+    loaded.words[i + 1] = words[i];
+  }
+#endif
+  const uint previous = (lane & 28u) | ((lane + 3u) & 3u);
+  loaded.words[0] = simd_shuffle(loaded.words[QUARTER_WORDS], ushort(previous));
   return loaded;
 }
 

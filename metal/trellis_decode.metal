@@ -12,7 +12,7 @@ METAL_FUNC void trellis_decode(
   const uint columns = dims[DIM_COLUMNS];
   const uint tile = position.x / 4u;
   const ulong first_tile = ulong(stripe[0] + position.y) * ulong(columns / 16u);
-  const Quarter quarter = load_quarter(codes, first_tile + tile, position.x % 4u);
+  const Quarter quarter = load_quarter(codes, first_tile + tile, position.x % 32u);
   UNROLL for (uint output = 0; output < 4u; output++) {
     const uint row = position.y * 16u + output_place(position.x % 4u, output);
     device T* target = y + ulong(row) * ulong(columns) + tile * 16u;

@@ -24,16 +24,17 @@ METAL_FUNC void add_products(
     starts[m] = ulong(min(first + m, last)) * ulong(columns / 4u);
   }
   const device float4* inputs = (const device float4*)x;
-  for (uint tile = from * 8u + lane / 4u; tile < to * 8u; tile += 8u) {
+  for (uint block = from; block < to; block++) {
+    const uint tile = block * 8u + lane / 4u;
     const Quarter quarter =
-        load_quarter(codes, ulong(tile_column) * ulong(columns / 16u) + tile, lane % 4u);
+        load_quarter(codes, ulong(tile_column) * ulong(columns / 16u) + tile, lane);
     UNROLL for (uint g = 0; g < 4u; g++) {
       float4 weights[4];
       UNROLL for (uint output = 0; output < 4u; output++) {
         weights[output] = four_weights(quarter, output, g);
       }
       UNROLL for (uint m = 0; m < INPUTS; m++) {
-        const float4 values = inputs[starts[m] + tile * 4u + g];
+        const float4 values = inputs[starts[m] + ulong(tile) * 4u + g];
         UNROLL for (uint output = 0; output < 4u; output++) {
           UNROLL for (uint i = 0; i < 4u; i++) {
             totals[m * 4u + output] = fma(weights[output][i], values[i], totals[m * 4u + output]);

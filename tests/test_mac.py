@@ -6,6 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
+from support import weights
+from support.folders import BF16, SUPPORTED, assert_same_logits, model_of
+from support.tools import HAS_GPU
 
 import mlxq
 from mlxq.backends.base import Use
@@ -14,9 +17,6 @@ from mlxq.backends.metal.backend import MetalBackend
 from mlxq.backends.metal.builtin import QuantizedProduct
 from mlxq.backends.metal.chunked import ChunkedProduct
 from mlxq.errors import BackendError, InsufficientMemoryError
-from support import weights
-from support.folders import BF16, SUPPORTED, assert_same_logits, model_of
-from support.tools import HAS_GPU
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_metal_backend_always_uses_our_kernels(mac, dispatches):
     ("old", "new", "symptom"),
     [
         ("-chunk.factors.zero * sum", "0.0f", "1 rows was off by"),
-        ("fma(centred, factors.scale, factors.bias)", "centred", "3 rows was off by"),
+        ("unit, offsets[r])", "1.0f, offsets[r])", "3 rows was off by"),
         ("fma(centred, chunk.factors.scale, bias)", "centred", "33 rows was off by"),
         ("struct Chunk", "strict Chunk", "did not run"),
     ],

@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlxq.backends import device
 from mlxq.backends.base import Backend
 from mlxq.backends.cpu.backend import CpuBackend
-from mlxq.backends.metal.backend import MetalBackend
+from mlxq.backends.metal.backend import MetalBackend, default_dtype
 from mlxq.backends.reference import ReferenceBackend
 from mlxq.errors import BackendError, warn
 
@@ -15,7 +15,8 @@ BACKENDS = ("auto", "metal", "cpu", "reference")
 def select_backend(name: str, dtype: mx.Dtype | None, checkpoint_dtype: mx.Dtype) -> Backend:
     """A backend that is named never falls back; "auto" takes the fastest that works."""
     if name == "metal" or (name == "auto" and device.has_metal()):
-        return MetalBackend(dtype or checkpoint_dtype, automatic=name == "auto")
+        automatic = name == "auto"
+        return MetalBackend(dtype or default_dtype(checkpoint_dtype, automatic), automatic)
     if name != "reference":
         try:
             # MLX's 16-bit operations are slower than its float32 ones on a CPU.

@@ -7,10 +7,11 @@ import mlx.core as mx
 from mlxq.backends import device
 from mlxq.backends.base import Backend, Product, Use
 from mlxq.backends.metal import check
-from mlxq.backends.metal.builtin import DenseProduct, exact_builtin
+from mlxq.backends.metal.builtin import DenseProduct, SplitProduct, exact_builtin
 from mlxq.backends.metal.chunked import ChunkedProduct, affine_decoder, small_float_decoder
-from mlxq.backends.metal.product import MetalProduct
+from mlxq.backends.metal.product import DEFAULT_LAUNCH, Launch, MetalProduct
 from mlxq.backends.metal.trellis import TrellisProduct, TrellisTable
+from mlxq.backends.metal.tuning import Tuning, read_tuning
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.errors import BackendError, warn
 from mlxq.schemes.affine import Affine
@@ -19,16 +20,31 @@ from mlxq.schemes.dense import Dense
 from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.trellis import Trellis, TrellisRows
 
-PRODUCTS: dict[type[Encoding], Callable[[Weight], MetalProduct]] = {
-    Affine: lambda weight: ChunkedProduct(weight, affine_decoder(weight)),
-    SmallFloat: lambda weight: ChunkedProduct(weight, small_float_decoder(weight)),
+PRODUCTS: dict[type[Encoding], Callable[[Weight, Launch], MetalProduct]] = {
+    Affine: lambda weight, launch: ChunkedProduct(weight, affine_decoder(weight), launch),
+    SmallFloat: lambda weight, launch: ChunkedProduct(weight, small_float_decoder(weight), launch),
     Trellis: TrellisProduct,
-    TrellisRows: TrellisTable,
+    TrellisRows: lambda weight, _: TrellisTable(weight),
 }
 
 
+def our_product(weight: Weight, launch: Launch = DEFAULT_LAUNCH) -> MetalProduct:
+    """Not yet checked on this GPU."""
+    return PRODUCTS[type(weight.encoding)](weight, launch)
+
+
+def default_dtype(checkpoint_dtype: mx.Dtype, automatic: bool) -> mx.Dtype:
+    if not (automatic and checkpoint_dtype == mx.bfloat16 and read_tuning().prefers_float16):
+        return checkpoint_dtype
+    warn(
+        "This bfloat16 model runs in float16, as `mlxq bench --tune --allow-float16` chose. Some "
+        "models overflow float16: if its replies look wrong, name the dtype 'bfloat16'."
+    )
+    return mx.float16
+
+
 class MetalBackend(Backend):
-    """`automatic` allows MLX's own quantized products, and the fallback when a kernel fails."""
+    """`automatic` allows MLX's own products, this Mac's tuning, and falling back after a fault."""
 
     name = "metal"
     casts_dense_weights = True
@@ -36,28 +52,48 @@ class MetalBackend(Backend):
     def __init__(self, dtype: mx.Dtype, automatic: bool) -> None:
         super().__init__(dtype)
         self._automatic = automatic
-        self._works: dict[str, bool] = {}
+        self._tuning = read_tuning() if automatic else Tuning()
+        self._faults: dict[str, str | None] = {}
+        self._remedies: set[str] = set()
 
     def prepare(self, weight: Weight, use: Use) -> Product:
         if isinstance(weight.encoding, Dense):
             return DenseProduct(weight, self.dtype)
-        if self._automatic and (builtin := exact_builtin(weight, self.dtype)):
+        choice = self._tuning.choice(weight.encoding, self.dtype)
+        builtin = exact_builtin(weight, self.dtype) if self._automatic else None
+        # Tuning does not time gathered experts against MLX's.
+        if builtin and (not choice.ours_up_to or use is Use.EXPERTS):
             return builtin
-        product = PRODUCTS[type(weight.encoding)](weight)
-        variant = f"{product.variant} {use.value} {self.dtype}"
-        if variant not in self._works:
-            self._works[variant] = check.has_passed(variant) or self._check(variant, weight, use)
-        return product if self._works[variant] else ReferenceProduct(weight)
 
-    def _check(self, variant: str, weight: Weight, use: Use) -> bool:
-        fault = check.find_fault(PRODUCTS[type(weight.encoding)], weight, use, self.dtype)
-        if fault is None:
-            check.record_pass(variant)
-            return True
-        problem = f"The Metal kernel for {weight.encoding} fails on {device.chip()}: {fault}."
+        tuned_fault = None
+        for launch in dict.fromkeys((choice.launch, DEFAULT_LAUNCH)):
+            ours = our_product(weight, launch)
+            fault = self._fault(ours, launch, use)
+            if fault is None:
+                if tuned_fault:
+                    self._warn(tuned_fault, "Its tuning is ignored. Run `mlxq bench --tune` again.")
+                return SplitProduct(ours, builtin, choice.ours_up_to) if builtin else ours
+            tuned_fault = fault
+
+        assert fault is not None
         if not self._automatic:
             remedy = "Use" if device.has_metal() else "Metal needs a Mac with Apple silicon; use"
-            raise BackendError(f"{problem} {remedy} the backend 'auto'.")
-        if all(self._works.values()):
-            warn(f"{problem} Those layers run on the slower reference backend. Please report this.")
-        return False
+            raise BackendError(f"{fault} {remedy} the backend 'auto'.")
+        fallback = "MLX's own kernel" if builtin else "the slower reference backend"
+        self._warn(fault, f"Those layers run on {fallback}. Please report this.")
+        return builtin or ReferenceProduct(weight)
+
+    def _fault(self, product: MetalProduct, launch: Launch, use: Use) -> str | None:
+        weight, variant = product.weight, f"{product.variant} {launch} {use.value} {self.dtype}"
+        if variant not in self._faults and not check.has_passed(variant):
+            if fault := check.find_fault(our_product, weight, launch, use, self.dtype):
+                problem = f"The Metal kernel for {weight.encoding} fails on {device.chip()}"
+                self._faults[variant] = f"{problem}: {fault}."
+            else:
+                check.record_pass(variant)
+        return self._faults.setdefault(variant, None)
+
+    def _warn(self, fault: str, remedy: str) -> None:
+        if remedy not in self._remedies:
+            self._remedies.add(remedy)
+            warn(f"{fault} {remedy}")

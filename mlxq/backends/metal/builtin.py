@@ -62,6 +62,24 @@ class QuantizedProduct(Product):
         return rows.reshape(*ids.shape, -1).astype(dtype)
 
 
+class SplitProduct(Product):
+    """Ours up to `most_rows` rows and MLX's beyond, on the same codes."""
+
+    def __init__(self, ours: Product, builtin: Product, most_rows: int) -> None:
+        super().__init__(ours.weight)
+        self._ours, self._builtin = ours, builtin
+        self._most_inputs = most_rows * ours.weight.columns
+
+    def multiply(self, x: mx.array) -> mx.array:
+        return (self._ours if x.size <= self._most_inputs else self._builtin).multiply(x)
+
+    def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
+        return self._builtin.multiply_experts(x, indices, is_sorted)
+
+    def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        return self._ours.look_up(ids, dtype)
+
+
 def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     """MLX's product, if the codes are in its layout and `dtype` holds every scale and bias."""
     encoding = weight.encoding
@@ -81,6 +99,7 @@ def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     narrow = {name: array.astype(dtype) for name, array in wide.items()}
     if not all(mx.array_equal(narrow[name], wide[name]).item() for name in wide):
         return None
+    narrow |= {name: arrays[name].astype(dtype) for name in narrow if name in arrays}  # no copy
     encoding = replace(encoding, zero=0)
     converted = replace(weight, encoding=encoding, arrays={"codes": arrays["codes"], **narrow})
     return QuantizedProduct(converted, encoding)

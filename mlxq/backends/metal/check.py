@@ -12,10 +12,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxq.arrays import round_up
 from mlxq.backends import device
 from mlxq.backends.base import Product, Use
 from mlxq.backends.metal.kernels import sources_digest
-from mlxq.backends.metal.product import MOST_FUSED_ROWS
+from mlxq.backends.metal.product import Launch
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.errors import brief
 from mlxq.paths import cache_folder
@@ -28,16 +29,20 @@ Case = Callable[[Product], mx.array]
 
 
 def find_fault(
-    make_product: Callable[[Weight], Product], weight: Weight, use: Use, dtype: mx.Dtype
+    make_product: Callable[[Weight, Launch], Product],
+    weight: Weight,
+    launch: Launch,
+    use: Use,
+    dtype: mx.Dtype,
 ) -> str | None:
     """What is wrong with the kernels that `use` needs, tried on a corner of `weight`."""
-    sample = _corner(weight)
+    sample = _corner(weight, launch.simd_groups * launch.outputs)
     reference = ReferenceProduct(sample)
-    for title, case in _cases(sample, use, dtype):
+    for title, case in _cases(sample, launch, use, dtype):
         expected = case(reference).astype(mx.float32)
         size = mx.linalg.norm(expected.reshape(-1))
         try:
-            result = case(make_product(sample)).astype(mx.float32)
+            result = case(make_product(sample, launch)).astype(mx.float32)
             error = mx.linalg.norm((result - expected).reshape(-1))
             mx.eval(error)
         except Exception as failure:  # compiling happens here, and raises whatever it likes
@@ -61,17 +66,24 @@ def record_pass(variant: str) -> None:
             marker.touch()
 
 
-def _marker(variant: str) -> Path:
+def machine_file(folder: str, subject: str) -> Path:
+    """Where to keep what holds only for this chip, system, MLX and kernel text."""
     key = (device.chip(), platform.platform(), platform.version(), mx.__version__)
-    digest = hashlib.sha256(repr((key, sources_digest(), variant)).encode()).hexdigest()
-    return cache_folder() / "metal-checks-v1" / digest[:32]
+    digest = hashlib.sha256(repr((key, sources_digest(), subject)).encode()).hexdigest()
+    return cache_folder() / folder / digest[:32]
 
 
-def _corner(weight: Weight) -> Weight:
-    """The first rows of the first two experts."""
-    experts, stored_rows = min(weight.experts, 2), weight.encoding.row_padding
+def _marker(variant: str) -> Path:
+    return machine_file("metal-checks-v1", variant)
+
+
+def _corner(weight: Weight, least_rows: int) -> Weight:
+    """The first rows of the first two experts, repeated if they would not fill a threadgroup."""
+    experts = min(weight.experts, 2)
+    stored_rows = round_up(least_rows, weight.encoding.row_padding)
+    rows = mx.arange(stored_rows) % weight.stored_rows
     arrays = {
-        name: array.reshape(weight.experts, -1, *array.shape[1:])[:experts, :stored_rows]
+        name: array.reshape(weight.experts, -1, *array.shape[1:])[:experts, :stored_rows][:, rows]
         for name, array in weight.arrays.items()
     }
     return replace(
@@ -83,7 +95,7 @@ def _corner(weight: Weight) -> Weight:
     )
 
 
-def _cases(weight: Weight, use: Use, dtype: mx.Dtype) -> Iterator[tuple[str, Case]]:
+def _cases(weight: Weight, launch: Launch, use: Use, dtype: mx.Dtype) -> Iterator[tuple[str, Case]]:
     """One case for each kernel. Fewer than 8 indices are passed in another address space."""
 
     def inputs(*shape: int) -> mx.array:
@@ -104,7 +116,7 @@ def _cases(weight: Weight, use: Use, dtype: mx.Dtype) -> Iterator[tuple[str, Cas
         for count, is_sorted in ((2, False), (8, False), (10, True)):
             yield f"a product with {count} chosen experts", gather(count, is_sorted)
         return
-    for count in (1, 3, 7, MOST_FUSED_ROWS + 1):
+    for count in (1, 3, 7, launch.most_fused_rows + 1):
         yield f"a product with {count} rows", multiply(count)
     if use is Use.EMBEDDING:
         for count in (2, 9):

@@ -7,17 +7,13 @@ import mlx.core as mx
 from mlxq.arrays import round_up
 from mlxq.backends.metal import kernels
 from mlxq.backends.metal.kernels import METAL_TYPES, Defines, Kernel, KernelText, constants
-from mlxq.backends.metal.product import (
-    MOST_FUSED_ROWS,
-    STRIPE_WEIGHTS,
-    MetalProduct,
-    products_per_pass,
-)
+from mlxq.backends.metal.product import STRIPE_WEIGHTS, Launch, MetalProduct, products_per_pass
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
 
 CHUNK = 16  # as in common.h
-OUTPUTS = 4
+# The kernels for a few rows have little room for more totals, so only one row's launch is tuned.
+_FEW_ROWS = Launch(simd_groups=2, outputs=4)
 _OPEN_WEIGHT = "const Weight weight = {codes, scales, offsets, dims};\n"
 _WEIGHT_INPUTS = ("codes", "scales", "offsets", "dims")
 
@@ -50,20 +46,21 @@ def affine_decoder(weight: Weight) -> Decoder:
 
 def small_float_decoder(weight: Weight) -> Decoder:
     codes, scales = weight.arrays["codes"], weight.arrays["scales"]
-    defines = (("SCALE_TYPE", METAL_TYPES[scales.dtype]), ("HAS_BIASES", 0))
+    defines = (("SCALE_TYPE", METAL_TYPES[scales.dtype]),)
     return Decoder("small_float.h", defines, (codes, scales, scales))
 
 
 class ChunkedProduct(MetalProduct):
-    def __init__(self, weight: Weight, decoder: Decoder) -> None:
+    def __init__(self, weight: Weight, decoder: Decoder, launch: Launch) -> None:
         super().__init__(weight)
         self.variant = repr((decoder.header, decoder.defines, weight.experts > 1))
         self._decoder = decoder
-        self._simd_groups = weight.stored_rows // OUTPUTS
+        self._stored_rows, self._most_fused_rows = weight.stored_rows, launch.most_fused_rows
+        self._launches = {1: launch, 4: _FEW_ROWS, 8: _FEW_ROWS}
         dims = (weight.rows, weight.stored_rows, weight.columns, weight.experts, decoder.number)
         self._inputs = [*map(kernels.in_device_space, decoder.buffers), constants(*dims)]
         # Made now, because a model loaded under one `metal_kernel` must keep using it.
-        self._products = {size: self._product_kernel(size) for size in (1, 4, 8)}
+        self._products = {size: self._product_kernel(size) for size in self._launches}
         self._decode = self._kernel(
             "decode_rows", (), ("indices",), "(weight, indices, y, thread_position_in_grid);"
         )
@@ -71,7 +68,7 @@ class ChunkedProduct(MetalProduct):
     def multiply(self, x: mx.array) -> mx.array:
         weight = self.weight
         count = x.size // weight.columns
-        if count <= MOST_FUSED_ROWS:
+        if count <= self._most_fused_rows:
             return self._run(x, constants(0), count, (*x.shape[:-1], weight.rows), True)
         step = max(STRIPE_WEIGHTS // weight.columns, 1)
         stripes = [
@@ -99,19 +96,20 @@ class ChunkedProduct(MetalProduct):
     ) -> mx.array:
         size = products_per_pass(count, self.weight.experts, is_sorted)
         batch = constants(count, count * self.weight.columns // x.size)
+        launch = self._launches[size]
         return self._products[size](
             inputs=[*self._inputs, x, indices, batch],
             template=[("T", x.dtype)],
             output_shapes=[shape],
             output_dtypes=[x.dtype],
-            grid=(32, self._simd_groups, -(-count // size)),
-            threadgroup=(32, 2, 1),
+            grid=(32, self._stored_rows // launch.outputs, -(-count // size)),
+            threadgroup=(32, launch.simd_groups, 1),
         )[0]
 
     def _product_kernel(self, size: int) -> Kernel:
         return self._kernel(
             "one_row" if size == 1 else "few_rows",
-            (("INPUTS", f"{size}u"),),
+            (("INPUTS", f"{size}u"), ("OUTPUTS", self._launches[size].outputs)),
             ("x", "indices", "batch"),
             "(weight, x, indices, batch, y, thread_position_in_grid);",
         )

@@ -1,16 +1,40 @@
 """What our Metal products have in common."""
 
+from dataclasses import dataclass
+
 from mlxq.backends.base import Product
 
-# Above this many rows, decoding to a dense stripe for MLX's matmul beats decoding in the product.
-MOST_FUSED_ROWS = 32
 STRIPE_WEIGHTS = 1 << 25
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a product is spread over the GPU. The best values depend on the chip."""
+
+    # SIMD-groups in a threadgroup, for one row.
+    simd_groups: int = 2
+    # Affine and small floats: the outputs of one SIMD-group, for one row.
+    outputs: int = 4
+    # Trellis: a linear layer's inputs are divided until this many SIMD-groups have work.
+    spread: int = 4096
+    # Above this many rows, decoding to a dense stripe for MLX's matmul is faster.
+    most_fused_rows: int = 32
+
+
+DEFAULT_LAUNCH = Launch()
+# No threadgroup passes 256 threads, since a kernel's real limit falls with its use of registers.
+LAUNCH_VALUES = {
+    "simd_groups": (1, 2, 4, 8),
+    "outputs": (2, 4, 8),
+    "spread": (1024, 4096, 16384),
+    "most_fused_rows": (8, 16, 32, 64, 128),
+}
 
 
 class MetalProduct(Product):
     """A product on our own kernels, which are checked before a model relies on them."""
 
-    # Equal for products that run the same compiled kernels.
+    # Equal for products that run the same compiled kernels, given the same launch.
     variant: str
 
 

@@ -5,19 +5,12 @@ import mlx.core as mx
 from mlxq.arrays import round_up
 from mlxq.backends.metal import kernels
 from mlxq.backends.metal.kernels import Defines, Kernel, KernelText, constants
-from mlxq.backends.metal.product import (
-    MOST_FUSED_ROWS,
-    STRIPE_WEIGHTS,
-    MetalProduct,
-    products_per_pass,
-)
+from mlxq.backends.metal.product import STRIPE_WEIGHTS, Launch, MetalProduct, products_per_pass
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.schemes.base import Weight
 from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, TILE, Trellis, TrellisRows
 
-# A linear layer's inputs are divided until this many SIMD-groups have work, in parts of at least
-# this many inputs.
-_SIMD_GROUPS = 4096
+# A linear layer's inputs are divided into parts of at least this many.
 _SHORTEST_PART = 512
 
 
@@ -45,15 +38,15 @@ def _dims(weight: Weight) -> mx.array:
 
 
 class TrellisProduct(MetalProduct):
-    def __init__(self, weight: Weight) -> None:
+    def __init__(self, weight: Weight, launch: Launch) -> None:
         super().__init__(weight)
         encoding, gather = weight.encoding, weight.experts > 1
         assert isinstance(encoding, Trellis)
         self.variant = repr((encoding, gather))
         self._codes, self._row_scales = weight.arrays["codes"], weight.arrays["row_scales"]
         self._column_scales, self._dims = weight.shared["column_scales"], _dims(weight)
-        self._stored_rows = weight.stored_rows
-        wanted = -(-_SIMD_GROUPS * TILE // self._stored_rows)
+        self._stored_rows, self._launch = weight.stored_rows, launch
+        wanted = -(-launch.spread * TILE // self._stored_rows)
         self._parts = max(min(wanted, weight.columns // _SHORTEST_PART), 1)
 
         defines = _defines(encoding.tile_words, encoding.codebook, gather)
@@ -81,7 +74,7 @@ class TrellisProduct(MetalProduct):
 
     def multiply(self, x: mx.array) -> mx.array:
         count = x.size // self.weight.columns
-        fused = count <= MOST_FUSED_ROWS
+        fused = count <= self._launch.most_fused_rows
         batch = constants(count, 1, self._parts if fused else 1)
         rotated = self._rotated(x, constants(0), count, batch, mx.float32 if fused else x.dtype)
         if fused:
@@ -91,7 +84,7 @@ class TrellisProduct(MetalProduct):
                 output_shapes=[(self._parts, count, self._stored_rows)],
                 output_dtypes=[mx.float32],
                 grid=(32, self._stored_rows // TILE, self._parts * -(-count // size)),
-                threadgroup=(32, 2, 1),
+                threadgroup=(32, self._launch.simd_groups if size == 1 else 2, 1),
             )[0]
         else:
             step = round_up(max(STRIPE_WEIGHTS // self.weight.columns, 1), TILE)

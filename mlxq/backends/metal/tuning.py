@@ -1,0 +1,97 @@
+"""What `mlxq bench --tune` found fastest on this Mac, and the file that keeps it."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.arrays import type_name
+from mlxq.backends.metal import check
+from mlxq.backends.metal.product import DEFAULT_LAUNCH, LAUNCH_VALUES, Launch
+from mlxq.errors import OutputError, brief
+from mlxq.schemes.affine import Affine
+from mlxq.schemes.base import Encoding
+from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.trellis import Trellis
+
+VERSION = 1
+# The row counts at which ours is timed against MLX's product.
+CONTESTED_ROWS = (1, 4, 8)
+
+
+@dataclass(frozen=True)
+class Choice:
+    launch: Launch = DEFAULT_LAUNCH
+    # Where MLX's product is exact too, ours still runs up to this many rows.
+    ours_up_to: int = 0
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults stand for a Mac that was never tuned."""
+
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    # Only ever set at the user's request, since float16 can overflow where bfloat16 does not.
+    prefers_float16: bool = False
+
+    def choice(self, encoding: Encoding, dtype: mx.Dtype) -> Choice:
+        return self.choices.get(choice_key(encoding, dtype), Choice())
+
+
+def choice_key(encoding: Encoding, dtype: mx.Dtype) -> str:
+    """Equal for weights that take about the same work to decode."""
+    match encoding:
+        case Affine(bits=bits):
+            family = f"affine-{bits}"
+        case SmallFloat():
+            family = "e4m3"
+        case Trellis(codebook=codebook):
+            family = f"trellis-{codebook}"
+        case _:
+            family = type(encoding).__name__
+    return f"{family} {type_name(dtype)}"
+
+
+def store_path() -> Path:
+    return check.machine_file("metal-tuning", "").with_suffix(".json")
+
+
+def read_tuning() -> Tuning:
+    """A store that is missing, of another version or in any way damaged gives the defaults."""
+    try:
+        stored = json.loads(store_path().read_bytes())
+        if stored["version"] != VERSION:
+            return Tuning()
+        choices = {key: _choice(entry) for key, entry in stored["choices"].items()}
+        return Tuning(choices, stored["prefers_float16"] is True)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return Tuning()
+
+
+def write_tuning(tuning: Tuning) -> None:
+    """A model that loads meanwhile sees the old store or the new one."""
+    path = store_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_text(json.dumps({"version": VERSION, **asdict(tuning)}, indent=2) + "\n")
+            draft.replace(path)
+    except OSError as error:
+        raise OutputError(
+            f"{path} cannot be written: {brief(error)}. Set MLXQ_CACHE to a folder that can."
+        ) from error
+
+
+def _choice(entry: Any) -> Choice:
+    """Only values that were candidates may reach a kernel's text or its grid."""
+
+    def one_of(value: Any, allowed: tuple[int, ...]) -> int:
+        return allowed[allowed.index(value)]
+
+    launch = {name: one_of(entry["launch"][name], values) for name, values in LAUNCH_VALUES.items()}
+    return Choice(Launch(**launch), one_of(entry["ours_up_to"], (0, *CONTESTED_ROWS)))
