@@ -13,7 +13,7 @@ _GPU_PASSES = 16
 
 
 def read_bandwidth(backend_name: str | None, total_bytes: int, timer: Timer) -> float:
-    """Bytes a second, read the way that this backend reads weights."""
+    """Bytes a second at best, read the way that this backend reads weights."""
     shape = (max(total_bytes // (4 * _ROW), 1), _ROW)
     try:
         return _native(shape, timer) if backend_name == "cpu" else _reduction(shape, timer)
@@ -26,13 +26,13 @@ def _native(shape: tuple[int, int], timer: Timer) -> float:
     view[...] = 1  # untouched pages would all be one page of zeros
     native = Native()
     kernel = native.library("bandwidth").address("read_all")
-    seconds = timer.median(lambda: native.call(kernel, [memory], 0, [(1,)], [mx.uint64], ()))
-    return memory.nbytes / seconds
+    times = timer.repeated(lambda: native.call(kernel, [memory], 0, [(1,)], [mx.uint64], ()))
+    return memory.nbytes / min(times)
 
 
 def _reduction(shape: tuple[int, int], timer: Timer) -> float:
     memory = mx.contiguous(mx.ones(shape))
     mx.eval(memory.sum(axis=1))
     passes = _GPU_PASSES if mx.default_device() == mx.gpu else 1
-    seconds = timer.median(lambda: [memory.sum(axis=1) for _ in range(passes)])
-    return passes * memory.nbytes / seconds
+    times = timer.repeated(lambda: [memory.sum(axis=1) for _ in range(passes)])
+    return passes * memory.nbytes / min(times)

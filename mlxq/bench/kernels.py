@@ -15,7 +15,7 @@ from mlxq.bench.bandwidth import read_bandwidth
 from mlxq.bench.machine import Report, new_report
 from mlxq.bench.samples import BASELINE, MLX_LAYOUT, SCHEMES, Sizes
 from mlxq.bench.timing import Timer
-from mlxq.errors import ArgumentError, BackendError
+from mlxq.errors import BackendError
 from mlxq.runtime.memory import generation_limits
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
@@ -33,7 +33,7 @@ def measure_kernels(
     progress: Callable[[str], None],
 ) -> Report:
     """`only` holds beginnings of names. The baseline is always measured."""
-    names = _chosen(only)
+    names = dict.fromkeys([BASELINE, *samples.starting_with(only, [*SCHEMES, BUILTIN])])
     if backend_name == "auto" and device.has_metal():
         backend_name = "metal"  # "auto" would put MLX's product in the place of ours
     backend = select_backend(backend_name, FLOAT_TYPES[dtype] if dtype else None, mx.float16)
@@ -59,15 +59,6 @@ def measure_kernels(
         "bandwidth_bytes_per_second": bandwidth,
         "kernels": results,
     }
-
-
-def _chosen(only: Sequence[str]) -> list[str]:
-    names = [*SCHEMES, BUILTIN]
-    for start in only:
-        if not any(name.startswith(start) for name in names):
-            raise ArgumentError(f"No scheme is named {start!r}. Use one of {', '.join(names)}.")
-    wanted = [name for name in names if name.startswith(tuple(only) or "")]
-    return list(dict.fromkeys([BASELINE, *wanted]))
 
 
 def _measure(

@@ -1,6 +1,6 @@
 """Random square weights in each scheme, scaled so that a chain of products keeps its size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from mlxq.arrays import HostArray, host_view, to_mlx
 from mlxq.backends.base import Backend
+from mlxq.errors import ArgumentError
 from mlxq.schemes.affine import BIT_WIDTHS, Affine
 from mlxq.schemes.base import Matrix, Weight
 from mlxq.schemes.dense import Dense
@@ -69,6 +70,14 @@ SCHEMES: dict[str, Callable[[int], Matrix]] = {
     **{f"trellis-4-{codebook}": partial(_trellis, 4, codebook) for codebook in MULTIPLIERS},
     "dense-16": _dense,
 }
+
+
+def starting_with(beginnings: Sequence[str], names: Collection[str]) -> list[str]:
+    """All of `names`, if there are no `beginnings`."""
+    for start in beginnings:
+        if not any(name.startswith(start) for name in names):
+            raise ArgumentError(f"No scheme is named {start!r}. Use one of {', '.join(names)}.")
+    return [name for name in names if name.startswith(tuple(beginnings) or "")]
 
 
 def copies(matrix: Matrix, backend: Backend, total_bytes: int) -> Iterator[Weight]:

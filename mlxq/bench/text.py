@@ -15,7 +15,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def as_text(report: Report) -> str:
-    body = {"kernels": _kernels}[report["kind"]](report)
+    body = {"model": _model, "kernels": _kernels, "tuning": _tuning}[report["kind"]](report)
     return "\n".join([*_machine(report), *body, ""])
 
 
@@ -31,6 +31,68 @@ def _machine(report: Report) -> list[str]:
 
 def _bandwidth(report: Report) -> str:
     return f"Memory bandwidth: {report['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s"
+
+
+def _model(report: Report) -> list[str]:
+    rows = [
+        (
+            run["depth"],
+            f"{run['prefill_tokens_per_second']:.1f}",
+            f"{run['decode_tokens_per_second']:.1f}",
+            f"{run['bandwidth_share']:.0%}",
+            f"{run['peak_memory_bytes'] / 1e9:.2f}",
+        )
+        for run in report["runs"]
+    ]
+    return [
+        f"Model: {report['model']} ({report['format']}), activations in {report['dtype']}",
+        f"Load: {report['load_seconds']:.2f} s",
+        f"Weights read for a token: {report['weight_bytes_per_token'] / 1e6:.1f} MB",
+        _bandwidth(report),
+        "",
+        *table(("Depth", "Prefill tokens/s", "Decode tokens/s", "Of bandwidth", "Peak GB"), rows),
+    ]
+
+
+def _tuning(report: Report) -> list[str]:
+    rows = [
+        (
+            f"{choice['scheme']} {choice['dtype']}",
+            choice["launch"]["simd_groups"],
+            choice["launch"]["spread" if "trellis" in choice["scheme"] else "outputs"],
+            choice["launch"]["most_fused_rows"],
+            choice["ours_up_to"] if "affine" in choice["scheme"] else "-",
+            f"{choice['gain']:.2f}",
+        )
+        for choice in report["choices"]
+        if "error" not in choice
+    ]
+    header = ("Scheme", "SIMD-groups", "Outputs or spread", "Fused rows", "Beats MLX to", "Gain")
+    return [
+        "",
+        *table(header, rows),
+        *(f"{c['scheme']} {c['dtype']}: {c['error']}" for c in report["choices"] if "error" in c),
+        "",
+        *_float16(report["float16"]),
+        f"Stored in {report['store']}",
+    ]
+
+
+def _float16(verdict: Report) -> list[str]:
+    if verdict["gain"] is None:
+        return []
+    speed = f"float16 runs at {verdict['gain']:.2f} times the speed of bfloat16."
+    if verdict["chosen"]:
+        return [
+            speed,
+            "bfloat16 models now run in float16, with a warning, since some overflow it.",
+        ]
+    if verdict["is_faster"]:
+        return [
+            speed,
+            "Some models overflow it. Try --dtype float16, or tune with --allow-float16.",
+        ]
+    return [speed]
 
 
 def _kernels(report: Report) -> list[str]:

@@ -28,11 +28,11 @@ class Timer:
         mx.eval(make())
         return self.clock() - start
 
-    def median(self, make: Callable[[], object]) -> float:
+    def repeated(self, make: Callable[[], object]) -> list[float]:
         times = [self.once(make)]
         while sum(times) < self.budget:
             times.append(self.once(make))
-        return statistics.median(times)
+        return times
 
     def per_step(self, steps: Sequence[Step], x: mx.array) -> float:
         """Takes `steps` in turn. Each feeds the next, as in a model, so none can overlap."""
@@ -46,4 +46,4 @@ class Timer:
 
         mx.eval(chain(1))  # compiles
         length = min(int(_ROUND_SECONDS / self.once(lambda: chain(1))) + 1, _LONGEST_CHAIN)
-        return self.median(lambda: chain(length)) / length
+        return statistics.median(self.repeated(lambda: chain(length))) / length

@@ -1,18 +1,47 @@
 """`mlxq bench`"""
 
+import contextlib
 import json
 import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from mlxq.cli.command import Command
 from mlxq.cli.options import backend_options
 from mlxq.cli.terminal import write_note, write_result
 
+# The options that each mode reads.
+_MODES = {
+    "model": ("revision", "depths", "max_tokens", "dtype", "backend"),
+    "kernels": ("rows", "schemes", "dtype", "backend"),
+    "tune": ("schemes", "allow_float16"),
+}
+# Tuning times several hundred candidates.
+_TUNING_SECONDS = 0.15
+
 
 @click.command(cls=Command)
+@click.option("--model", metavar="PATH|ID", help="Time a model: its folder or hub id.")
 @click.option("--kernels", is_flag=True, help="Time each scheme beside mx.quantized_matmul.")
+@click.option("--tune", is_flag=True, help="Find and store this Mac's fastest Metal kernels.")
+@click.option("--revision", help="A branch, tag or commit of a hub model.")
+@click.option(
+    "--depth",
+    "depths",
+    type=click.IntRange(min=1),
+    multiple=True,
+    help="With --model: a prompt's length. Repeatable.  [default: 128, 512, 2048]",
+)
+@click.option(
+    "--max-tokens",
+    "-m",
+    type=click.IntRange(min=1),
+    default=32,
+    show_default=True,
+    help="With --model: the tokens to time after each prompt.",
+)
 @click.option(
     "--rows",
     type=click.IntRange(1, 4096),
@@ -23,26 +52,55 @@ from mlxq.cli.terminal import write_note, write_result
     "--scheme",
     "schemes",
     multiple=True,
-    help="With --kernels: only schemes whose names start with this. Repeatable.",
+    help="With --kernels or --tune: only schemes whose names start with this. Repeatable.",
+)
+@click.option(
+    "--allow-float16",
+    is_flag=True,
+    help="With --tune: run bfloat16 models in float16 if that is faster. Some will overflow.",
 )
 @backend_options
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def bench(
-    kernels: bool,
-    rows: tuple[int, ...],
-    schemes: tuple[str, ...],
-    dtype: Any,
-    backend: Any,
-    as_json: bool,
-) -> None:
-    """Measure the kernels on this machine."""
-    from mlxq.bench.kernels import measure_kernels
-    from mlxq.bench.samples import Sizes
-    from mlxq.bench.text import as_text
-    from mlxq.bench.timing import Timer
+def bench(as_json: bool, **options: Any) -> None:
+    """Measure a model or the kernels on this machine, or tune Metal for it."""
+    mode = _mode(options)
 
-    report = measure_kernels(backend, dtype, rows or (1,), schemes, Sizes(), Timer(), _progress)
+    from mlxq.bench.text import as_text
+
+    with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
+        report = _measure(mode, options)
     write_result(json.dumps(report, indent=2) + "\n" if as_json else as_text(report))
+
+
+def _mode(options: dict[str, Any]) -> str:
+    modes = [mode for mode in _MODES if options[mode]]
+    if len(modes) != 1:
+        raise click.UsageError("Give one of --model, --kernels and --tune.")
+    context = click.get_current_context()
+    for option in context.command.params:
+        name = option.name or ""
+        is_given = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        if is_given and name in options and name not in (modes[0], *_MODES[modes[0]]):
+            raise click.UsageError(f"{option.opts[0]} does not go with --{modes[0]}.")
+    return modes[0]
+
+
+def _measure(mode: str, options: dict[str, Any]) -> dict[str, Any]:
+    from mlxq.bench import kernels, model, samples, timing, tune
+
+    sizes, timer = samples.Sizes(), timing.Timer()
+    backend, dtype, schemes = options["backend"], options["dtype"], options["schemes"]
+    if mode == "tune":
+        timer = timing.Timer(_TUNING_SECONDS)
+        return tune.tune(schemes, options["allow_float16"], sizes, timer, _progress)
+    if mode == "kernels":
+        rows = options["rows"] or (1,)
+        return kernels.measure_kernels(backend, dtype, rows, schemes, sizes, timer, _progress)
+    name, revision = options["model"], options["revision"]
+    depths, tokens = options["depths"], options["max_tokens"]
+    return model.measure_model(
+        name, revision, backend, dtype, depths, tokens, sizes, timer, _progress
+    )
 
 
 def _progress(subject: str) -> None:

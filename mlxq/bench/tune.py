@@ -1,0 +1,148 @@
+"""Timing the Metal candidates on this Mac, and storing the winners for `backend="auto"`."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+
+import mlx.core as mx
+
+from mlxq.arrays import type_name
+from mlxq.backends import device
+from mlxq.backends.base import Product, Use
+from mlxq.backends.metal import check, tuning
+from mlxq.backends.metal.backend import MetalBackend, our_product
+from mlxq.backends.metal.builtin import exact_builtin
+from mlxq.backends.metal.product import DEFAULT_LAUNCH, LAUNCH_VALUES, Launch
+from mlxq.backends.metal.tuning import CONTESTED_ROWS, Choice, Tuning
+from mlxq.bench import samples
+from mlxq.bench.machine import Report, new_report
+from mlxq.bench.samples import Sizes
+from mlxq.bench.timing import Timer
+from mlxq.errors import BackendError
+from mlxq.runtime.memory import generation_limits
+from mlxq.schemes.affine import BIT_WIDTHS
+from mlxq.schemes.base import Matrix, Weight
+from mlxq.schemes.trellis import Trellis
+
+# Affine weights are in MLX's usual layout, where its product is at its best.
+FAMILIES: dict[str, Callable[[int], Matrix]] = {
+    **{f"affine-{bits}": partial(samples.affine, bits, 64, "biases") for bits in BIT_WIDTHS},
+    **{name: make for name, make in samples.SCHEMES.items() if name.startswith(("e4", "trellis"))},
+}
+# A candidate must be this much faster than the default, so that noise changes nothing.
+MARGIN = 1.03
+# Less would not be worth the risk of overflow.
+FLOAT16_MARGIN = 1.1
+_PROMPT_ROWS = 256
+
+
+def tune(
+    only: Sequence[str],
+    allow_float16: bool,
+    sizes: Sizes,
+    timer: Timer,
+    progress: Callable[[str], None],
+) -> Report:
+    """`only` holds beginnings of names. The other schemes keep what was stored for them."""
+    if not device.has_metal():
+        raise BackendError(
+            "There is nothing to tune: --tune chooses among Metal kernels, and this machine has no "
+            "Metal GPU. The CPU kernels are compiled for this processor already."
+        )
+    choices = dict(tuning.read_tuning().choices)
+    backend = MetalBackend(mx.float16, automatic=False)
+    results, gains = [], []
+    with generation_limits():
+        for name in samples.starting_with(only, FAMILIES):
+            progress(name)
+            matrix = FAMILIES[name](sizes.width)
+            weights = list(samples.copies(matrix, backend, sizes.total_bytes))
+            seconds = []
+            for dtype in (mx.float16, mx.bfloat16):
+                key = tuning.choice_key(matrix.encoding, dtype)
+                contest = _Contest(weights, dtype, timer)
+                result: Report = {"scheme": name, "dtype": type_name(dtype)}
+                results.append(result)
+                if fault := contest.fault(DEFAULT_LAUNCH):
+                    choices.pop(key, None)
+                    result["error"] = fault
+                    continue
+                choices[key] = choice = contest.winner()
+                seconds.append([contest.chosen(choice, rows) for rows in (1, _PROMPT_ROWS)])
+                result |= asdict(choice) | {"gain": contest.chosen(Choice(), 1) / seconds[-1][0]}
+            if len(seconds) == 2:
+                gains += [wide / narrow for narrow, wide in zip(*seconds, strict=True)]
+
+    gain = statistics.geometric_mean(gains) if gains else None
+    is_faster = gain is not None and gain >= FLOAT16_MARGIN
+    tuning.write_tuning(Tuning(choices, prefers_float16=is_faster and allow_float16))
+    return new_report("tuning", "metal") | {
+        "store": str(tuning.store_path()),
+        "choices": results,
+        "float16": {"gain": gain, "is_faster": is_faster, "chosen": is_faster and allow_float16},
+    }
+
+
+class _Contest:
+    """The candidates for one family of weights and one type of activations."""
+
+    def __init__(self, weights: Sequence[Weight], dtype: mx.Dtype, timer: Timer) -> None:
+        self._weights, self._dtype, self._timer = weights, dtype, timer
+        self._builtins = [p for weight in weights if (p := exact_builtin(weight, dtype))]
+        self._seconds: dict[tuple[Launch | None, int], float] = {}
+
+    def fault(self, launch: Launch) -> str | None:
+        return check.find_fault(our_product, self._weights[0], launch, Use.LINEAR, self._dtype)
+
+    def winner(self) -> Choice:
+        launch = self._best_shape()
+        launch = replace(launch, most_fused_rows=self._crossover(launch))
+
+        def ours_wins(rows: int) -> bool:
+            return self._time(launch, rows) * MARGIN < self._time(None, rows)
+
+        won = itertools.takewhile(ours_wins, CONTESTED_ROWS if self._builtins else ())
+        return Choice(launch, max(won, default=0))
+
+    def chosen(self, choice: Choice, rows: int) -> float:
+        """The seconds of the product that "auto" would take."""
+        uses_builtin = self._builtins and rows > choice.ours_up_to
+        return self._time(None if uses_builtin else choice.launch, rows)
+
+    def _best_shape(self) -> Launch:
+        other = "spread" if isinstance(self._weights[0].encoding, Trellis) else "outputs"
+        launches = [
+            replace(DEFAULT_LAUNCH, **{"simd_groups": groups, other: value})
+            for groups in LAUNCH_VALUES["simd_groups"]
+            for value in LAUNCH_VALUES[other]
+        ]
+        # A wrong kernel may well be the fastest, so each is checked before it is timed.
+        sound = [launch for launch in launches if not self.fault(launch)]
+        best = min(sound, key=lambda launch: self._time(launch, 1), default=DEFAULT_LAUNCH)
+        is_faster = self._time(best, 1) * MARGIN < self._time(DEFAULT_LAUNCH, 1)
+        return best if is_faster else DEFAULT_LAUNCH
+
+    def _crossover(self, launch: Launch) -> int:
+        """The most rows at which decoding in the product beats decoding first."""
+        least, *others = LAUNCH_VALUES["most_fused_rows"]
+
+        def fused_wins(rows: int) -> bool:
+            fused, dense = (replace(launch, most_fused_rows=most) for most in (rows, least))
+            return self._time(fused, rows) < self._time(dense, rows)
+
+        return max(itertools.takewhile(fused_wins, others), default=least)
+
+    def _time(self, launch: Launch | None, rows: int) -> float:
+        """None stands for MLX's product."""
+        if (launch, rows) not in self._seconds:
+            products: Iterable[Product] = (
+                [our_product(weight, launch) for weight in self._weights]
+                if launch
+                else self._builtins
+            )
+            x = samples.inputs(rows, self._weights[0].columns, self._dtype)
+            steps = [product.multiply for product in products]
+            self._seconds[launch, rows] = self._timer.per_step(steps, x)
+        return self._seconds[launch, rows]
