@@ -63,8 +63,7 @@ class Affine {
   }
 
   INLINE void prefetch(int64_t tile, int64_t block) const {
-    const char* ahead = reinterpret_cast<const char*>(codes(tile, block)) + kPrefetchBytes;
-    for (int at = 0; at < int(BITS * sizeof(Words)); at += 64) __builtin_prefetch(ahead + at);
+    prefetch_ahead<BITS * sizeof(Words)>(codes(tile, block));
     const int64_t group = group_offset(tile, block * (32 / kSpan));
     __builtin_prefetch(static_cast<const char*>(scales_) + group * scale_size_ + 512);
     __builtin_prefetch(static_cast<const char*>(offsets_) + group * offset_size_ + 512);
@@ -77,7 +76,10 @@ class Affine {
     for_each_plane([&](auto width, auto low) LAMBDA {
       constexpr int kRight = Quad * width % 8 - low;
       Words word = load<Words>(codes + (low + Quad * width / 8) * kLanes);
-      if constexpr (kRight >= 0) word >>= kRight; else word <<= -kRight;
+      if constexpr (kRight >= 0)
+        word >>= kRight;
+      else
+        word <<= -kRight;
       bytes |= word & (((1u << width) - 1) << low) * 0x01010101u;
     });
     return bytes;

@@ -18,10 +18,19 @@ constexpr float kMasked = -3e38f;
 class Attention {
  public:
   explicit Attention(const Call& call)
-      : call_(call), q_(call.inputs[0]), k_(call.inputs[1]), v_(call.inputs[2]),
-        mask_(call.inputs[3]), scale_(call.numbers[0]), causal_(call.numbers[1]),
-        has_mask_(call.numbers[2]), has_sinks_(call.numbers[3]), length_(q_.shape[2]),
-        keys_(k_.shape[2]), depth_(q_.width()), width_(v_.width()),
+      : call_(call),
+        q_(call.inputs[0]),
+        k_(call.inputs[1]),
+        v_(call.inputs[2]),
+        mask_(call.inputs[3]),
+        scale_(call.numbers[0]),
+        causal_(call.numbers[1]),
+        has_mask_(call.numbers[2]),
+        has_sinks_(call.numbers[3]),
+        length_(q_.shape[2]),
+        keys_(k_.shape[2]),
+        depth_(q_.width()),
+        width_(v_.width()),
         sharing_(q_.shape[1] / k_.shape[1]) {}
 
   void run() const {
@@ -69,20 +78,24 @@ class Attention {
       return {static_cast<const float*>(tensor.data) + start, tensor.strides[2]};
     }
     for (int j = 0; j < count; j++) {
-      read_floats(tensor, start + j * tensor.strides[2], tensor.width(), spare + j * tensor.width());
+      read_floats(tensor, start + j * tensor.strides[2], tensor.width(),
+                  spare + j * tensor.width());
     }
     return {spare, tensor.width()};
   }
 
   // Masks one query's scores for a block of keys; `step` floats separate them.
-  void apply_mask(const Part& part, int i, int64_t first, int count, float* scores, int step) const {
+  void apply_mask(const Part& part, int i, int64_t first, int count, float* scores,
+                  int step) const {
     if (has_mask_) {
       float values[kKeys];
       read_floats(mask_, offset(mask_, part, i) + first * mask_.strides[3], count, values);
       for (int j = 0; j < count; j++) {
         float& score = scores[j * step];
-        if (mask_.type != kUInt8) score = std::max(score + values[j], kMasked);
-        else if (values[j] == 0) score = kMasked;
+        if (mask_.type != kUInt8)
+          score = std::max(score + values[j], kMasked);
+        else if (values[j] == 0)
+          score = kMasked;
       }
     }
     for (int64_t j = std::max<int64_t>(visible(part, i) - first, 0); j < count; j++) {
@@ -93,7 +106,8 @@ class Attention {
   // A sink is a key with a fixed score and no value, so it is where the softmax starts.
   void start(const Part& part, int i, float& peak, float& total) const {
     peak = kMasked, total = has_sinks_;
-    if (has_sinks_) read_floats(call_.inputs[4], head(part, i) * call_.inputs[4].strides[0], 1, &peak);
+    if (has_sinks_)
+      read_floats(call_.inputs[4], head(part, i) * call_.inputs[4].strides[0], 1, &peak);
   }
 
   void write(const Part& part, int i, float* values, float total) const {
@@ -121,11 +135,12 @@ class Attention {
       const int count = std::min<int64_t>(kKeys, end - first);
       const Rows keys = rows(k_, part, first, count, spare);
       std::fill_n(scores, count * kPanelLanes, 0.0f);
-      add_panel_products(reinterpret_cast<const Floats*>(queries), depth_, count,
-                         [&](int j) LAMBDA { return keys.data + j * keys.stride; }, 1, scores,
-                         kPanelLanes);
+      add_panel_products(
+          reinterpret_cast<const Floats*>(queries), depth_, count,
+          [&](int j) LAMBDA { return keys.data + j * keys.stride; }, 1, scores, kPanelLanes);
       if (has_mask_ || first + count > visible(part, 0)) {
-        for (int i = 0; i < part.count; i++) apply_mask(part, i, first, count, scores + i, kPanelLanes);
+        for (int i = 0; i < part.count; i++)
+          apply_mask(part, i, first, count, scores + i, kPanelLanes);
       }
       for (int lane = 0; lane < kPanelLanes; lane += kLanes) {
         const auto at = [&](float* base, int64_t row) { return base + row * kPanelLanes + lane; };
@@ -138,14 +153,15 @@ class Attention {
           store(at(scores, j), weight);
           total += weight;
         }
-        for (int e = 0; e < width_; e++) store(at(results, e), load<Floats>(at(results, e)) * shrink);
+        for (int e = 0; e < width_; e++)
+          store(at(results, e), load<Floats>(at(results, e)) * shrink);
         store(peaks + lane, peak);
         store(totals + lane, total);
       }
       const Rows values = rows(v_, part, first, count, spare);
-      add_panel_products(reinterpret_cast<const Floats*>(scores), count, width_,
-                         [&](int e) LAMBDA { return values.data + e; }, values.stride, results,
-                         kPanelLanes);
+      add_panel_products(
+          reinterpret_cast<const Floats*>(scores), count, width_,
+          [&](int e) LAMBDA { return values.data + e; }, values.stride, results, kPanelLanes);
     }
     for (int i = 0; i < part.count; i++) {
       for (int64_t e = 0; e < width_; e++) spare[e] = results[e * kPanelLanes + i];
@@ -223,7 +239,8 @@ class Attention {
       for (int j = 0; j < count; j++) {
         if (first == 0) meanwhile(j);
         const float* row = values.data + j * values.stride + first * kLanes;
-        unrolled<kSize>([&](auto s) LAMBDA { sums[s] += load<Floats>(row + s * kLanes) * weights[j]; });
+        unrolled<kSize>([&](auto s)
+                            LAMBDA { sums[s] += load<Floats>(row + s * kLanes) * weights[j]; });
       }
       unrolled<kSize>([&](auto s) LAMBDA { store(result + (first + s) * kLanes, sums[s]); });
     });

@@ -22,8 +22,13 @@ INLINE Ints sum_of_bytes(Words words) {
 
 template <int Codebook>
 INLINE Words hashed(Words states) {
-  if constexpr (Codebook == 0) return states * 89226354u + 64248484u;
-  return states * (Codebook == 1 ? 0xCBAC1FEDu : 0x83DCD12Du);
+  Words multiplier = Words{} + (Codebook == 0   ? 89226354u
+                                : Codebook == 1 ? 0xCBAC1FEDu
+                                                : 0x83DCD12Du);
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+  __asm__("" : "+v"(multiplier));  // or GCC turns the product into a dozen shifts and additions
+#endif
+  return states * multiplier + (Codebook == 0 ? 64248484u : 0u);
 }
 
 // A state's value before it is rounded to float16. This is exact in float32.

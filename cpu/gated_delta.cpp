@@ -20,11 +20,13 @@ INLINE void step(float* state, int64_t width, const float* q, const float* k, co
     unrolled<Rows>([&](auto r) LAMBDA { sums[r] += load<Floats>(state + r * width + d) * key; });
   }
   float deltas[Rows];
-  unrolled<Rows>([&](auto r) LAMBDA { deltas[r] = (v[r] - sum_of(sums[r])) * beta, sums[r] = Floats{}; });
+  unrolled<Rows>([&](auto r)
+                     LAMBDA { deltas[r] = (v[r] - sum_of(sums[r])) * beta, sums[r] = Floats{}; });
   for (int64_t d = 0; d < width; d += kLanes) {
     unrolled<Rows>([&](auto r) LAMBDA {
       float* at = state + r * width + d;
-      const Floats next = load<Floats>(at) * load<Floats>(decay + d) + load<Floats>(k + d) * deltas[r];
+      const Floats next =
+          load<Floats>(at) * load<Floats>(decay + d) + load<Floats>(k + d) * deltas[r];
       store(at, next);
       sums[r] += next * load<Floats>(q + d);
     });

@@ -1,8 +1,7 @@
 // What every product shares: grouping by expert, cutting the work into tasks, writing the result.
 //
-//   inputs   x [..., columns]; indices (uint32, read only with several experts); the scheme's arrays
-//   output   y [..., rows]
-//   numbers  as in `Shape`, then the scheme's own
+//   inputs   x [..., columns]; indices (uint32, read only with several experts); the scheme's
+//   arrays output   y [..., rows] numbers  as in `Shape`, then the scheme's own
 #pragma once
 #include <numeric>
 #include <vector>
@@ -12,7 +11,13 @@
 constexpr int kFirstSchemeInput = 2, kFirstSchemeNumber = 6;
 
 // How far ahead of a stream of weights to ask for memory.
-constexpr int kPrefetchBytes = 3072;
+constexpr int kPrefetchBytes = 4096;
+
+template <int Bytes>
+INLINE void prefetch_ahead(const void* reading) {
+  const char* ahead = static_cast<const char*>(reading) + kPrefetchBytes;
+  unrolled<(Bytes + 63) / 64>([&](auto line) LAMBDA { __builtin_prefetch(ahead + 64 * line); });
+}
 
 struct Shape {
   int64_t rows, stored_rows, columns, experts;

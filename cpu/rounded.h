@@ -62,8 +62,8 @@ __attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int6
         });
         unrolled<Inputs>([&](auto m) LAMBDA {
           const auto bytes = load<int32_t>(x[m][block].bytes + 4 * kQuad);
-          unrolled<Tiles>(
-              [&](auto t) LAMBDA { dots[m][t] = Dot::step(dots[m][t], codes[t], bytes); });
+          unrolled<Tiles>([&](auto t)
+                              LAMBDA { dots[m][t] = Dot::step(dots[m][t], codes[t], bytes); });
         });
       });
       unrolled<Tiles>([&](auto t) LAMBDA {
@@ -78,7 +78,8 @@ __attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int6
     });
   }
   unrolled<Inputs>([&](auto m) LAMBDA {
-    unrolled<Tiles>([&](auto t) LAMBDA { store(results + m * TaskRows + t * kLanes, totals[m][t]); });
+    unrolled<Tiles>([&](auto t)
+                        LAMBDA { store(results + m * TaskRows + t * kLanes, totals[m][t]); });
   });
 }
 

@@ -76,7 +76,8 @@ KERNEL(rope) {
         cosines[i] = std::cos(angle), sines[i] = std::sin(angle);
       }
       for (int64_t head = 0; head < heads; head++) {
-        read_floats(x, batch * x.strides[0] + head * x.strides[1] + place * x.strides[2], width, values);
+        read_floats(x, batch * x.strides[0] + head * x.strides[1] + place * x.strides[2], width,
+                    values);
         int64_t i = 0;
         for (; !neighbours && i + kLanes <= pairs; i += kLanes) {
           const Floats a = load<Floats>(values + i), b = load<Floats>(values + i + pairs);
@@ -85,12 +86,14 @@ KERNEL(rope) {
           store(values + i + pairs, a * sine + b * cosine);
         }
         for (; i < pairs; i++) {
-          float &a = values[neighbours ? 2 * i : i], &b = values[neighbours ? 2 * i + 1 : i + pairs];
+          float &a = values[neighbours ? 2 * i : i],
+                &b = values[neighbours ? 2 * i + 1 : i + pairs];
           const float turned = a * cosines[i] - b * sines[i];
           b = a * sines[i] + b * cosines[i];
           a = turned;
         }
-        write_floats(call.outputs[0], ((batch * heads + head) * length + place) * width, width, values);
+        write_floats(call.outputs[0], ((batch * heads + head) * length + place) * width, width,
+                     values);
       }
     }
   });

@@ -32,7 +32,7 @@ class SmallFloat {
   template <class Sink>
   INLINE void decode(int64_t tile, int64_t block, Sink sink) const {
     const uint8_t* codes = codes_ + (tile * columns_ + block * kBlock) * kLanes;
-    for (int at = 0; at < kBlock * kLanes; at += 64) __builtin_prefetch(codes + kPrefetchBytes + at);
+    prefetch_ahead<kBlock * kLanes>(codes);
     const Floats scale = load_floats(scales_, scale_type_, tile * kLanes) * 256.0f;
     unrolled<kBlock>([&](auto i) LAMBDA { sink(i, decode_e4m3(codes + i * kLanes) * scale); });
   }

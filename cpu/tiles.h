@@ -21,7 +21,8 @@ void interleave(const Call& call, const Tensor& tensor, Finish finish) {
       Element* tile = static_cast<Element*>(tensor.data) + index * tile_size;
       std::memcpy(copy.get(), tile, tile_size * sizeof(Element));
       for (int64_t j = 0; j < width; j++) {
-        unrolled<kLanes>([&](auto lane) LAMBDA { tile[j * kLanes + lane] = rows[lane * width + j]; });
+        unrolled<kLanes>([&](auto lane)
+                             LAMBDA { tile[j * kLanes + lane] = rows[lane * width + j]; });
       }
       finish(tile);
     }
@@ -31,9 +32,12 @@ void interleave(const Call& call, const Tensor& tensor, Finish finish) {
 inline void interleave_floats(const Call& call, const Tensor& tensor) {
   const auto nothing = [](void*) {};
   switch (type_size(tensor.type)) {
-    case 1: return interleave<uint8_t>(call, tensor, nothing);
-    case 2: return interleave<uint16_t>(call, tensor, nothing);
-    default: return interleave<uint32_t>(call, tensor, nothing);
+    case 1:
+      return interleave<uint8_t>(call, tensor, nothing);
+    case 2:
+      return interleave<uint16_t>(call, tensor, nothing);
+    default:
+      return interleave<uint32_t>(call, tensor, nothing);
   }
 }
 
@@ -68,12 +72,14 @@ void multiply_many(const Scheme& scheme, int64_t columns, const Task& task, cons
         const int64_t tile = (task.first_row + std::min(row + v * kLanes, task.rows - 1)) / kLanes;
         for (int k = 0; k < depth; k += Scheme::kBlock) {
           Floats* target = panel + k * kPanelVectors + v;
-          scheme.decode(tile, (column + k) / Scheme::kBlock,
-                        [&](auto i, Floats weights) LAMBDA { target[i * kPanelVectors] = weights; });
+          scheme.decode(tile, (column + k) / Scheme::kBlock, [&](auto i, Floats weights) LAMBDA {
+            target[i * kPanelVectors] = weights;
+          });
         }
       }
-      add_panel_products(panel, depth, task.count, [&](int m) LAMBDA { return x[m] + column; }, 1,
-                         results + row, TaskRows);
+      add_panel_products(
+          panel, depth, task.count, [&](int m) LAMBDA { return x[m] + column; }, 1, results + row,
+          TaskRows);
     }
   }
 }

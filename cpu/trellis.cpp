@@ -29,8 +29,7 @@ class Step {
  public:
   Step(const uint32_t* codes, int64_t columns, int64_t band, int64_t column)
       : words_(codes + (band * columns + column) / 16 * (kQuarterWords * kLanes)) {
-    const uint32_t* ahead = words_ + kPrefetchBytes / 4;
-    for (int at = 0; at < kQuarterWords * kLanes; at += 16) __builtin_prefetch(ahead + at);
+    prefetch_ahead<kQuarterWords * sizeof(Words)>(words_);
   }
 
   // The states of one of the lane's 4 outputs at one input.
@@ -69,7 +68,8 @@ constexpr int row_in_band(int index) {
 // One input. Unless `Exact`, the values' rounding to float16 is left out, which changes them by
 // 3e-4, and mul1's affine map is applied once to the sum.
 template <bool Exact>
-void multiply_one(const uint32_t* codes, int64_t columns, int64_t band, const float* x, float* sums) {
+void multiply_one(const uint32_t* codes, int64_t columns, int64_t band, const float* x,
+                  float* sums) {
   constexpr bool kSumsBytes = !Exact && CODEBOOK == 2;
   Floats totals[4] = {}, inputs_sum = {};
   for (int64_t column = 0; column < columns; column += 16) {
@@ -78,13 +78,17 @@ void multiply_one(const uint32_t* codes, int64_t columns, int64_t band, const fl
       const Floats value = splat(x[column + input]);
       unrolled<4>([&](auto vector) LAMBDA {
         const Words states = step.states<output_of(vector), input>();
-        if constexpr (kSumsBytes) totals[vector] += to_floats(sum_of_bytes(hashed<2>(states))) * value;
-        else if constexpr (Exact) totals[vector] += codebook_values<CODEBOOK>(states) * value;
-        else totals[vector] += unrounded_values<CODEBOOK>(states) * value;
+        if constexpr (kSumsBytes)
+          totals[vector] += to_floats(sum_of_bytes(hashed<2>(states))) * value;
+        else if constexpr (Exact)
+          totals[vector] += codebook_values<CODEBOOK>(states) * value;
+        else
+          totals[vector] += unrounded_values<CODEBOOK>(states) * value;
         settle(totals[vector]);
       });
     });
-    for (int at = 0; kSumsBytes && at < 16; at += kLanes) inputs_sum += load<Floats>(x + column + at);
+    for (int at = 0; kSumsBytes && at < 16; at += kLanes)
+      inputs_sum += load<Floats>(x + column + at);
   }
   unrolled<4>([&](auto vector) LAMBDA {
     if (kSumsBytes) totals[vector] = totals[vector] * kMul1Step + sum_of(inputs_sum) * kMul1Start;
@@ -112,8 +116,9 @@ void multiply_many(const uint32_t* codes, int64_t columns, int64_t band, const f
   for (int64_t column = 0; column < columns; column += kBlock) {
     for (int half = 0; half < 2; half++) {
       (half ? decode_panel<1> : decode_panel<0>)(codes, columns, band, column, kBlock, panel);
-      add_panel_products(panel, kBlock, count, [&](int m) LAMBDA { return x[m] + column; }, 1,
-                         sums + half * kPanelLanes, kBlock);
+      add_panel_products(
+          panel, kBlock, count, [&](int m) LAMBDA { return x[m] + column; }, 1,
+          sums + half * kPanelLanes, kBlock);
     }
   }
 }
@@ -147,8 +152,8 @@ KERNEL(arrange) {
 KERNEL(product) {
   const Shape shape(call);
   const Tensor& x = call.inputs[0];
-  const Tensor &row_scales = call.inputs[kFirstSchemeInput + 1];
-  const Tensor &column_scales = call.inputs[kFirstSchemeInput + 2];
+  const Tensor& row_scales = call.inputs[kFirstSchemeInput + 1];
+  const Tensor& column_scales = call.inputs[kFirstSchemeInput + 2];
   const int64_t columns = shape.columns, products = call.outputs[0].size() / shape.rows;
 
   // Each expert has its own column scales, so each product has its own rotated input.
@@ -200,7 +205,8 @@ KERNEL(inner) {
   call.parallel(call.outputs[0].shape[0] / kBandRows * 2, [&](int64_t task) {
     const int64_t band = task / 2, half = task % 2;
     const Buffer<Floats> panel(columns * kPanelVectors);
-    (half ? decode_panel<1> : decode_panel<0>)(codes_of(call), columns, band, 0, columns, panel.get());
+    (half ? decode_panel<1> : decode_panel<0>)(codes_of(call), columns, band, 0, columns,
+                                               panel.get());
     for (int i = 0; i < kPanelLanes; i++) {
       float* row = q + (band * kBandRows + row_in_band(half * kPanelLanes + i)) * columns;
       for (int64_t k = 0; k < columns; k++) row[k] = panel[2 * k + i / kLanes][i % kLanes];

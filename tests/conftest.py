@@ -1,11 +1,11 @@
 import sys
 
+import metal_emulator
 import mlx.core as mx
 import pytest
-
-import metal_emulator
-from mlxq.backends.metal import check
 from support.tools import HAS_GPU
+
+from mlxq.backends.metal import check
 
 GIB = 1 << 30
 
@@ -32,7 +32,7 @@ def mac(emulator, monkeypatch, tmp_path):
         "memory_size": 16 * GIB,
         "max_recommended_working_set_size": 10 * GIB,
     }
-    import mlx_lm.models.gated_delta  # noqa: F401  (they build their own kernels on import)
+    import mlx_lm.models.gated_delta
     import mlx_lm.models.ssm  # noqa: F401
 
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)

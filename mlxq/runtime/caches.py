@@ -1,11 +1,31 @@
-"""Quantizing the KV caches that allow it."""
+"""Sizing and quantizing the KV caches that allow it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from mlxq import upstream
+from mlxq.arrays import round_up
 from mlxq.errors import ArgumentError, warn
 from mlxq.runtime.options import Options
+
+
+# Room for this much of the reply is made along with the prompt's.
+_REPLY_ROOM = 128
+
+
+@contextlib.contextmanager
+def room_made_at_once(caches: list[Any], prompt: int, reply: float) -> Iterator[None]:
+    """Around a cache's first use. Growing it later copies all that it holds."""
+    plain = [cache for cache in caches if type(cache) is upstream.KVCache and cache.keys is None]
+    for cache in plain:
+        cache.step = round_up(prompt + int(min(reply, _REPLY_ROOM)), cache.step)
+    try:
+        yield
+    finally:
+        for cache in plain:
+            del cache.step
 
 
 def warn_if_none_quantizes(caches: list[Any], options: Options) -> None:

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlxq import upstream
 from mlxq.errors import ArgumentError, GenerationError, brief
 from mlxq.model.info import info_of
-from mlxq.runtime.caches import quantize_caches, warn_if_none_quantizes
+from mlxq.runtime.caches import quantize_caches, room_made_at_once, warn_if_none_quantizes
 from mlxq.runtime.options import Options
 from mlxq.runtime.sampling import Sampler
 
@@ -64,15 +64,19 @@ def generate_tokens(
         quantize_caches(caches, options)
         return logits
 
-    def step(tokens: mx.array, start: int | None = None) -> tuple[mx.array, mx.array]:
+    def plan(tokens: mx.array, start: int | None = None) -> Step:
         logits = run(tokens, start)[:, -1, :]
         token, largest = sampler(logits), logits.max()
-        mx.async_eval(token, largest)
         return token, largest
+
+    def step(tokens: mx.array, start: int | None = None) -> Step:
+        mx.async_eval(planned := plan(tokens, start))
+        return planned
 
     # The logits of these are never evaluated, which saves the head's product.
     for start in range(0, len(prompt) - 1, PREFILL_STEP):
-        run(mx.array(prompt[start : min(start + PREFILL_STEP, len(prompt) - 1)]), start)
+        with room_made_at_once([] if options.kv_bits else caches, len(prompt), count):
+            run(mx.array(prompt[start : min(start + PREFILL_STEP, len(prompt) - 1)]), start)
         mx.eval([cache.state for cache in caches])
 
     # A GPU is given the next step before this one is read, so that it never waits for Python.
@@ -81,14 +85,18 @@ def generate_tokens(
     if loop:
         yield from loop(Decoder(run, step, caches, sampler, looks_ahead), prompt, pending, count)
         return
+    # A CPU's next step is only planned meanwhile. Starting it would copy the caches still in use.
+    plans_ahead = info_of(model).backend == "cpu"
     while count > 0:
         count -= 1
         token, largest = pending
-        if looks_ahead and count > 0:
-            pending = step(token)
+        if count > 0 and (looks_ahead or plans_ahead):
+            pending = step(token) if looks_ahead else plan(token)
         require_finite(model, float(largest))
         yield int(token.item())  # type: ignore[arg-type]
-        if not looks_ahead and count > 0:
+        if count > 0 and plans_ahead:
+            mx.async_eval(pending)
+        elif count > 0 and not looks_ahead:
             pending = step(token)
 
 

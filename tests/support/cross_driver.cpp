@@ -21,7 +21,8 @@ int main(int, char** arguments) {
   const auto size = lseek(file, 0, SEEK_END);
   char* base = static_cast<char*>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   Header header = *reinterpret_cast<Header*>(base);
-  for (Tensor& tensor : header.tensors) tensor.data = base + reinterpret_cast<intptr_t>(tensor.data);
+  for (Tensor& tensor : header.tensors)
+    tensor.data = base + reinterpret_cast<intptr_t>(tensor.data);
   const ParallelFor in_turn = [](int64_t count, void (*task)(void*, int64_t), void* context) {
     for (int64_t i = 0; i < count; i++) task(context, i);
   };
