@@ -46,7 +46,9 @@ ROWS = {
 def run_row(row: Row, rounds: int, llama_python: str) -> tuple[Figures, Figures]:
     """Our medians and the peer's."""
     folder = row.ours()
-    runs = {"ours": lambda: measure("mlxq", folder, row.prompt, 32)}
+    runs: dict[str, Callable[[], Figures]] = {
+        "ours": lambda: measure("mlxq", folder, row.prompt, 32)
+    }
     if row.peer == "mlx-lm":  # at seconds a token
         runs["peer"] = lambda: measure("mlx-lm", folder, row.prompt, 3)
     else:

@@ -148,9 +148,7 @@ def main() -> None:
         "step-reference": (step_3_5, past_the_window, "reference"),
         "olmo": (lambda: olmo_hybrid(arguments.manifest), (64, 16), "auto"),
     }
-    print(
-        "| Case | Weights, GB | Bound | Peak at the first token | At the end | Load, s | Prefill | Decode |"
-    )
+    print("| Case | Weights, GB | Bound | First token | Peak | Load, s | Prefill | Decode |")
     print("|---|---|---|---|---|---|---|---|")
     for name in arguments.cases:
         make, tokens, backend = cases[name]

@@ -21,8 +21,8 @@ def type_name(dtype: mx.Dtype) -> str:
 def host_view(array: mx.array) -> HostArray:
     """A writable NumPy view of the memory of `array`, which is evaluated first."""
     if array.dtype == mx.bfloat16:  # the buffer protocol has no bfloat16
-        bits: HostArray = np.asarray(array.view(mx.uint16))
-        return bits.view(BFLOAT16)
+        values: HostArray = np.asarray(array.view(mx.uint16)).view(BFLOAT16)
+        return values
     return np.asarray(array)
 
 

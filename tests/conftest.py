@@ -32,8 +32,6 @@ def mac(emulator, monkeypatch, tmp_path):
         "memory_size": 16 * GIB,
         "max_recommended_working_set_size": 10 * GIB,
     }
-    import mlx_lm.models.gated_delta
-    import mlx_lm.models.ssm  # noqa: F401
 
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "device_info", lambda *_: info)

@@ -10,7 +10,6 @@ from mlxq.arrays import round_up
 from mlxq.errors import ArgumentError, warn
 from mlxq.runtime.options import Options
 
-
 # Room for this much of the reply is made along with the prompt's.
 _REPLY_ROOM = 128
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.arrays import round_up
+from mlxq.arrays import MLX_VERSION, round_up
 from mlxq.backends import device
 from mlxq.backends.base import Product, Use
 from mlxq.backends.metal.kernels import sources_digest
@@ -68,7 +68,7 @@ def record_pass(variant: str) -> None:
 
 def machine_file(folder: str, subject: str) -> Path:
     """Where to keep what holds only for this chip, system, MLX and kernel text."""
-    key = (device.chip(), platform.platform(), platform.version(), mx.__version__)
+    key = (device.chip(), platform.platform(), platform.version(), MLX_VERSION)
     digest = hashlib.sha256(repr((key, sources_digest(), subject)).encode()).hexdigest()
     return cache_folder() / folder / digest[:32]
 
