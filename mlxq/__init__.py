@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from mlxq.errors import MlxqError, MlxqWarning
 
 __all__ = [
+    "Chat",
+    "ChatChunk",
     "Chunk",
     "MlxqError",
     "MlxqWarning",
@@ -20,6 +22,8 @@ __all__ = [
 
 # Importing MLX and transformers takes seconds, which `mlxq --help` must not pay.
 _HOMES = {
+    "Chat": "mlxq.engine.chat",
+    "ChatChunk": "mlxq.engine.turn",
     "Chunk": "mlxq.runtime.generation",
     "embed_prompt": "mlxq.runtime.images",
     "generate": "mlxq.runtime.generation",
@@ -28,6 +32,8 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from mlxq.engine.chat import Chat
+    from mlxq.engine.turn import ChatChunk
     from mlxq.model.loading import load
     from mlxq.runtime.generation import Chunk, generate, stream_generate
     from mlxq.runtime.images import embed_prompt

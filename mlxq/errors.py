@@ -22,6 +22,10 @@ class ArgumentError(MlxqError, ValueError):
     """An argument has a value that cannot be used."""
 
 
+class ContextError(ArgumentError):
+    """A prompt is longer than the context."""
+
+
 class BackendError(MlxqError):
     """A backend cannot run on this machine, or gives wrong results on it."""
 

@@ -18,7 +18,7 @@ import mlx_lm.models
 from mlx_lm import tokenizer_utils, utils
 from mlx_lm.models.activations import swiglu
 from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
-from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops, gated_delta_update, normalize_qk
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE, initialize_rope
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -37,11 +37,13 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
 __all__ = [
+    "ArraysCache",
     "BPEStreamingDetokenizer",
     "CacheList",
     "DynamicNTKScalingRoPE",
     "KVCache",
     "PreTrainedTokenizerFast",
+    "QuantizedKVCache",
     "SPMStreamingDetokenizer",
     "SentencePieceBackend",
     "SwitchLinear",
@@ -61,6 +63,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "set_chat_renderer",
     "swiglu",
+    "unwrapped",
 ]
 
 
@@ -81,6 +84,11 @@ def set_chat_renderer(tokenizer: TokenizerWrapper, render: Callable[..., str]) -
     tokenizer._chat_template = render
     tokenizer.chat_template = None
     tokenizer.has_chat_template = True
+
+
+def unwrapped(tokenizer: TokenizerWrapper) -> Any:
+    """The tokenizer of transformers' inside."""
+    return tokenizer._tokenizer
 
 
 def load_tokenizer(folder: Path, config: dict[str, Any]) -> TokenizerWrapper:

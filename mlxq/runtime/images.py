@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Union
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.errors import ArgumentError, CheckpointError
+from mlxq.errors import ArgumentError, CheckpointError, ContextError
 from mlxq.model.info import info_of
 from mlxq.model.towers import towers_of
 from mlxq.runtime.prompts import Prompt, prompt_tokens, require_unicode
@@ -48,7 +48,7 @@ class ImagePrompt:
             self._placed.append((len(tokens), views))
             tokens += [image_id] * views.token_count + after
             if info.context_length and len(tokens) > info.context_length:
-                raise ArgumentError(
+                raise ContextError(
                     f"With image {number} the prompt has {len(tokens):,} tokens, and the context "
                     f"of {info.name} holds {info.context_length:,}. Give fewer images or less text."
                 )

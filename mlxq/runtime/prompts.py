@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.errors import ArgumentError, brief
+from mlxq.errors import ArgumentError, ContextError, brief
 from mlxq.model.info import ModelInfo
 from mlxq.upstream import TokenizerWrapper
 
@@ -35,7 +35,7 @@ def prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper, info: ModelInfo) 
             "Use the tokenizer that belongs to the model."
         )
     if info.context_length and len(tokens) > info.context_length:
-        raise ArgumentError(
+        raise ContextError(
             f"The prompt has {len(tokens):,} tokens, and the context of {info.name} holds "
             f"{info.context_length:,}. Shorten the prompt."
         )

@@ -1,0 +1,57 @@
+"""Reading the user's turns: from a line editor in a terminal, and a line at a time from a pipe."""
+
+import sys
+from collections.abc import Callable, Iterable
+
+import platformdirs
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from mlxq.errors import ArgumentError, warn
+
+
+def make_reader(commands: Iterable[str], keeps_history: bool) -> Callable[[], str]:
+    """The reader raises EOFError at the end, and KeyboardInterrupt for Ctrl-C."""
+    if not sys.stdin.isatty():
+        return _read_piped_line
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter")
+    def _(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    session: PromptSession[str] = PromptSession(
+        [("bold", ">>> ")],
+        prompt_continuation="... ",
+        history=_history() if keeps_history else InMemoryHistory(),
+        key_bindings=keys,
+        completer=WordCompleter(list(commands), sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+        output=create_output(always_prefer_tty=True),
+    )
+    return session.prompt
+
+
+def _read_piped_line() -> str:
+    if not (line := sys.stdin.buffer.readline()):
+        raise EOFError
+    try:
+        return line.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise ArgumentError("Standard input is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _history() -> History:
+    path = platformdirs.user_state_path("mlxq") / "chat-history-v1"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+        path.open("a+b").close()
+    except OSError as error:
+        warn(f"{path} cannot be written ({error.strerror}), so typed lines are not kept.")
+        return InMemoryHistory()
+    return FileHistory(path)

@@ -1,0 +1,146 @@
+"""Output that follows a JSON schema: llguidance says which tokens may come next."""
+
+import json
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import mlx.core as mx
+import numpy as np
+
+from mlxq import upstream
+from mlxq.errors import ArgumentError, GenerationError, UnsupportedError, brief, warn
+from mlxq.runtime.vocabulary import Vocabulary
+
+# Given free whitespace, a weak model writes blank lines until it runs out of tokens.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+_tokenizers: weakref.WeakKeyDictionary[Any, llguidance.LLTokenizer] = weakref.WeakKeyDictionary()
+_tokenizers_lock = threading.Lock()
+
+
+class Constraint:
+    """How far one reply has come in a grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def mask(self, logits: mx.array) -> mx.array:
+        """`[1, vocabulary]` logits, with minus infinity for each token that may not come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=logits.shape[-1], bitorder="little").astype(bool)
+        if self._matcher.is_error() or not allowed.any():
+            raise self._stuck()
+        return mx.where(mx.array(allowed), logits, -mx.inf)
+
+    def advance(self, token: int) -> None:
+        if not self.is_complete and not self._matcher.consume_token(token):
+            raise self._stuck()
+
+    def _stuck(self) -> GenerationError:
+        cause = _cause(self._matcher) or "the model has no token that fits"
+        return GenerationError(f"The reply cannot follow the JSON schema: {cause}. Simplify it.")
+
+
+def schema_constraint(
+    tokenizer: upstream.TokenizerWrapper, schema: Mapping[str, Any]
+) -> Constraint:
+    return _compiled(tokenizer, f"start: {_json_rule(schema)}")
+
+
+def call_constraint(
+    tokenizer: upstream.TokenizerWrapper, functions: Mapping[str, Mapping[str, Any]]
+) -> Constraint:
+    """`{"name": ..., "arguments": ...}` for one of `functions`, each with its arguments' schema."""
+    calls, rules = [], []
+    for index, (name, schema) in enumerate(functions.items()):
+        head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
+        calls.append(f'{head} arguments{index} "}}"')
+        # A rule for each, so that every schema stays the root of its own $refs.
+        rules.append(f"arguments{index}: {_json_rule(schema)}")
+    return _compiled(tokenizer, "\n".join([f'start: "\\n"? ({" | ".join(calls)})', *rules]))
+
+
+def warn_of_incomplete_json() -> None:
+    warn("The JSON is incomplete: the reply reached max_tokens or the end of the context.")
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(
+            f"The JSON schema is not JSON: {brief(error)}. Give it as plain dicts and lists."
+        ) from error
+
+
+def _compiled(tokenizer: upstream.TokenizerWrapper, lark: str) -> Constraint:
+    matcher = llguidance.LLMatcher(_guide(tokenizer), lark, log_level=0, limits=_LIMITS)
+    if matcher.is_error():
+        raise ArgumentError(
+            f"The JSON schema cannot be enforced: {_cause(matcher)}. Correct or remove that part."
+        )
+    return Constraint(matcher)
+
+
+def _cause(matcher: llguidance.LLMatcher) -> str:
+    """The first line, without a position in the grammar, which the user never wrote."""
+    line = matcher.get_error().partition("\n")[0]
+    return (line.partition("): ")[2] if line.startswith("at ") else line)[:300].rstrip(".")
+
+
+def _guide(tokenizer: upstream.TokenizerWrapper) -> llguidance.LLTokenizer:
+    """The tokenizer in llguidance's form, which takes about a second to make."""
+    with _tokenizers_lock:
+        if tokenizer not in _tokenizers:
+            ends = sorted(token for token in tokenizer.eos_token_ids if token < len(tokenizer))
+            if not ends:
+                raise UnsupportedError(
+                    "A JSON schema needs an end token, and this model names none. "
+                    "Set eos_token_id in its config.json."
+                )
+            try:
+                guide = llguidance.hf.from_tokenizer(upstream.unwrapped(tokenizer), eos_token=ends)
+            except ValueError:  # it reads only the common kinds of tokenizer.json
+                listed = llguidance.TokenizerWrapper(_TokenList(tokenizer, ends[0]))
+                guide = llguidance.LLTokenizer(listed, eos_token=ends)
+            _tokenizers[tokenizer] = guide
+        return _tokenizers[tokenizer]
+
+
+class _TokenList:
+    """Any tokenizer, as llguidance takes one: the tokens' bytes, and a way to encode bytes."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: upstream.TokenizerWrapper, end: int) -> None:
+        vocabulary = Vocabulary(tokenizer)
+        self.eos_token_id = end
+        self.special_token_ids = sorted({*tokenizer.all_special_ids, end})
+        self.tokens = [vocabulary.bytes_of(token) for token in range(vocabulary.size)]
+        self._ids = {data: token for token, data in enumerate(self.tokens)}
+        for token in self.special_token_ids:
+            self._ids.pop(self.tokens[token], None)
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Longest first. The tokenizer's own `encode` may add a space in front."""
+        tokens = []
+        while data:
+            sizes = range(min(len(data), self._longest), 0, -1)
+            size = next((size for size in sizes if data[:size] in self._ids), 0)
+            if size:
+                tokens.append(self._ids[data[:size]])
+            data = data[size or 1 :]
+        return tokens
