@@ -8,6 +8,7 @@ from typing import Any
 
 from mlxq.checkpoint import shards
 from mlxq.checkpoint.jsonfile import read_json
+from mlxq.checkpoint.progress import Progress, download_bar
 from mlxq.errors import ArgumentError, CheckpointError, brief, warn
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -15,7 +16,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUPPORT_FILE = re.compile(r"[^/.][^/]*\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt")
 
 
-def locate(path_or_hub_id: str | os.PathLike[str], revision: str | None = None) -> Path:
+def locate(
+    path_or_hub_id: str | os.PathLike[str],
+    revision: str | None = None,
+    progress: Progress | None = None,
+) -> Path:
     """The model's folder. A path to a file in it stands for the folder."""
     text = os.fspath(path_or_hub_id)
     path = Path(os.path.expanduser(text))
@@ -28,7 +33,7 @@ def locate(path_or_hub_id: str | os.PathLike[str], revision: str | None = None) 
             f"{text or repr(text)} does not exist. "
             "Give the path of a model's folder, or a hub id such as owner/name."
         )
-    return _download(text, revision)
+    return _download(text, revision, progress)
 
 
 def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
@@ -43,11 +48,11 @@ def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
         return {}
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _download(repo: str, revision: str | None, progress: Progress | None) -> Path:
     from huggingface_hub import errors
 
     try:
-        return _fetch(repo, revision)
+        return _fetch(repo, revision, progress)
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -75,7 +80,7 @@ def _download(repo: str, revision: str | None) -> Path:
         ) from error
 
 
-def _fetch(repo: str, revision: str | None) -> Path:
+def _fetch(repo: str, revision: str | None, progress: Progress | None) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
     info = HfApi().model_info(repo, revision=revision)
@@ -88,7 +93,8 @@ def _fetch(repo: str, revision: str | None) -> Path:
         raise shards.no_weights_error(repo, names)
     wanted = [*filter(_SUPPORT_FILE.fullmatch, names), *weights]
     patterns = [glob.escape(name) for name in wanted]
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    bar = download_bar(progress) if progress else None
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:

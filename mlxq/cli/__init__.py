@@ -3,8 +3,10 @@
 import click
 
 from mlxq.cli.bench import bench
+from mlxq.cli.chat import chat
 from mlxq.cli.generate import generate
 from mlxq.cli.quantize import quantize
+from mlxq.cli.serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -15,5 +17,7 @@ def main(debug: bool) -> None:
 
 
 main.add_command(bench)
+main.add_command(chat)
 main.add_command(generate)
 main.add_command(quantize)
+main.add_command(serve)

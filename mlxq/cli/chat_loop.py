@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from threading import Thread
 from typing import Unpack
 
 from mlxq.cli.chat_screen import Screen
@@ -101,15 +102,17 @@ class ChatLoop:
                 last = chunk
         if last.dropped_turns:
             dropped = _counted(last.dropped_turns, "turn")
-            self._screen.note(f"The context is nearly full: dropped the oldest {dropped}.", "yellow")
+            self._screen.note(
+                f"The context is nearly full: dropped the oldest {dropped}.", "yellow"
+            )
         self._screen.note(_figures(last) + "\n")
 
     @contextlib.contextmanager
     def _stoppable(self) -> Iterator[None]:
         """Ctrl-C cancels. As an exception, it could strike halfway through drawing the screen."""
         previous = signal.getsignal(signal.SIGINT)
-        if sys.stdin.isatty():
-            signal.signal(signal.SIGINT, lambda *_: self._chat.cancel())
+        if sys.stdin.isatty():  # on a thread, because this one may hold the chat's lock
+            signal.signal(signal.SIGINT, lambda *_: Thread(target=self._chat.cancel).start())
         try:
             yield
         finally:

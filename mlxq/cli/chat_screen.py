@@ -95,7 +95,9 @@ class LiveReply:
             if not self._has_reasoned:
                 self._console.print(Text("Thinking", "dim bold"))
             self._has_reasoned = True
-            done, newline, self._reasoning = (self._reasoning + printable(reasoning)).rpartition("\n")
+            done, newline, self._reasoning = (self._reasoning + printable(reasoning)).rpartition(
+                "\n"
+            )
             if newline:
                 self._console.print(_thought(done))
         if text:

@@ -13,6 +13,7 @@ from mlxq.cli import speculation
 from mlxq.cli.command import Command
 from mlxq.cli.options import backend_options, generation_options, model_options
 from mlxq.cli.prompt import read_prompt
+from mlxq.cli.schema import json_schema_option
 from mlxq.cli.terminal import write_note, write_result
 from mlxq.errors import ArgumentError, warn
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 @click.option("--system-prompt", help="A system message for the chat template.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as plain text.")
 @generation_options
+@json_schema_option
 @speculation.options
 @backend_options
 @click.option("--json", "as_json", is_flag=True, help="Print the reply and its figures as JSON.")

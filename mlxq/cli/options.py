@@ -38,15 +38,7 @@ backend_options = _all(
     ),
 )
 
-generation_options = _all(
-    click.option(
-        "--max-tokens",
-        "-m",
-        type=click.IntRange(min=-1),
-        default=256,
-        show_default=True,
-        help="The most tokens to generate; -1 for no limit.",
-    ),
+sampling_options = _all(
     click.option("--temp", type=click.FloatRange(min=0), help="Temperature.  [default: 0, greedy]"),
     click.option("--top-p", type=click.FloatRange(0, 1), help="Sample within this probability."),
     click.option("--top-k", type=click.IntRange(min=0), help="Sample among this many tokens."),
@@ -69,4 +61,16 @@ generation_options = _all(
         type=click.IntRange(min=0),
         help="Quantize the cache from this length on.  [default: 0]",
     ),
+)
+
+generation_options = _all(
+    click.option(
+        "--max-tokens",
+        "-m",
+        type=click.IntRange(min=-1),
+        default=256,
+        show_default=True,
+        help="The most tokens to generate; -1 for no limit.",
+    ),
+    sampling_options,
 )

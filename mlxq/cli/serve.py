@@ -59,9 +59,7 @@ def _bytes(ctx: click.Context, param: click.Parameter, value: str | None) -> int
 )
 @click.option("--decode-concurrency", type=_COUNT, default=16, help="Replies written at once.")
 @click.option("--max-requests", type=_COUNT, default=128, help="Running and waiting; then 429.")
-@click.option(
-    "--max-body-bytes", default="32MB", callback=_bytes, metavar="SIZE", help="Then 413."
-)
+@click.option("--max-body-bytes", default="32MB", callback=_bytes, metavar="SIZE", help="Then 413.")
 @click.option(
     "--prompt-cache-bytes",
     callback=_bytes,
@@ -140,7 +138,11 @@ class _Notes(logging.Handler):
 
 
 def _log_to_stderr() -> None:
-    levels = {"mlxq": logging.INFO, "uvicorn.access": logging.INFO, "uvicorn.error": logging.WARNING}
+    levels = {
+        "mlxq": logging.INFO,
+        "uvicorn.access": logging.INFO,
+        "uvicorn.error": logging.WARNING,
+    }
     for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.setLevel(level)

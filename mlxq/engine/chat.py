@@ -42,8 +42,8 @@ class Chat:
         context_length: A limit below the model's own, which bounds the KV cache. Near the limit,
             the oldest turns are no longer shown to the model.
         thinking: Turns reasoning on or off, if the chat template has that switch.
-        **options: Those of `mlxq.stream_generate`, as defaults for every turn. `max_tokens` has no
-            limit unless it is given.
+        **options: Those of `mlxq.stream_generate`, as defaults for every turn, except images and
+            speculation. `max_tokens` has no limit unless it is given.
     """
 
     def __init__(
@@ -56,12 +56,14 @@ class Chat:
         thinking: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> None:
-        self._options = dataclasses.replace(Options(max_tokens=-1), **options)
+        self._options = _changed(Options(max_tokens=-1), options)
         engine = shared_engine(model, tokenizer)
         self._engine: Engine | None = engine
         if context_length is not None and (type(context_length) is not int or context_length < 1):
             raise ArgumentError(f"context_length is {context_length!r}. Use a count of tokens.")
-        self._context = min(filter(None, (context_length, engine.info.context_length)), default=None)
+        self._context = min(
+            filter(None, (context_length, engine.info.context_length)), default=None
+        )
         self._variables = {} if thinking is None else {"enable_thinking": thinking}
         self._prefixes = PrefixCache()
         self._lock = threading.RLock()  # the collector may close a stream while it is held
@@ -190,7 +192,7 @@ class Chat:
         self.close()
 
     def _begin(self, turn: Turn, overrides: ChatOptions) -> None:
-        options = dataclasses.replace(self._options, **overrides)
+        options = _changed(self._options, overrides)
         if not isinstance(turn.question, str) or not turn.question:
             raise ArgumentError("The message must be text that is not empty.")
         with self._lock:
@@ -245,3 +247,10 @@ class Chat:
         if has_schema and chunks[-1].finish_reason == "length":
             warn_of_incomplete_json()
         return "".join(chunk.text for chunk in chunks)
+
+
+def _changed(options: Options, changes: ChatOptions) -> Options:
+    options = dataclasses.replace(options, **changes)
+    if options.speculates:
+        raise ArgumentError("A Chat does not speculate. Leave out draft_model and prompt_lookup.")
+    return options

@@ -82,6 +82,10 @@ class Engine:
         self._decode()
         self._settle()
 
+    @property
+    def free_memory(self) -> int:
+        return max(self._memory - mx.get_active_memory(), 0)
+
     @functools.cached_property
     def can_batch(self) -> bool:
         if not (faithful := batches_faithfully(self.model)):
@@ -208,7 +212,7 @@ class Engine:
             job.released.set()
 
     def _require_memory(self, job: Job, growth: int) -> None:
-        if mx.get_active_memory() + growth < self._memory:
+        if growth < self.free_memory:
             return
         job.prefixes.clear()
         if (needed := mx.get_active_memory() + growth) >= self._memory:

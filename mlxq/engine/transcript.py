@@ -66,7 +66,9 @@ def load_messages(path: str | os.PathLike[str]) -> Messages:
         raise ArgumentError(f"{path} cannot be read: {cause}. Check the path.") from error
     remedy = "Give a file that mlxq saved."
     if len(data) > _LARGEST_FILE:
-        raise ArgumentError(f"{path} is over {_LARGEST_FILE >> 20} MB, too much for a chat. {remedy}")
+        raise ArgumentError(
+            f"{path} is over {_LARGEST_FILE >> 20} MB, too much for a chat. {remedy}"
+        )
     try:
         record = json.loads(data)
     except (ValueError, RecursionError) as error:

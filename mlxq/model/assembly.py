@@ -1,7 +1,7 @@
 """Turning matched weights into layers, and putting them in the model."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -32,7 +32,12 @@ _USES: dict[type, Use] = {
 MIN_COLUMNS = 16
 
 
-def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> None:
+def fill_model(
+    model: nn.Module,
+    values: dict[str, Value],
+    backend: Backend,
+    on_step: Callable[[], object] = lambda: None,
+) -> None:
     """Consumes `values`, so that each input is freed as its layer is made."""
     modules = dict(model.named_modules())
     shapes = parameter_shapes(model)
@@ -53,6 +58,7 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
             for name, layer in zip(group, fused, strict=True):
                 layers[name.removesuffix(".weight")] = layer
                 del values[name]
+            on_step()
     for name in list(values):
         value = values.pop(name)
         if use := use_of(name):
@@ -63,6 +69,7 @@ def fill_model(model: nn.Module, values: dict[str, Value], backend: Backend) -> 
                 array = array.astype(backend.dtype if may_cast(name) else mx.float32)
             parameters[name] = mx.contiguous(array)
             mx.eval(parameters[name])
+        on_step()
     for path, layer in layers.items():
         if (bias := parameters.pop(f"{path}.bias", None)) is not None:
             layer.bias = bias

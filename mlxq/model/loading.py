@@ -1,6 +1,7 @@
 """`mlxq.load`: from a path or a hub id to a model and its tokenizer."""
 
 import os
+from collections.abc import Callable
 from typing import Literal
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlxq.backends.base import Backend, Use
 from mlxq.backends.selection import BACKENDS, select_backend
 from mlxq.checkpoint.folder import text_config
 from mlxq.checkpoint.hub import locate
+from mlxq.checkpoint.progress import Progress
 from mlxq.checkpoint.tokenizer import load_tokenizer
 from mlxq.errors import ArgumentError
 from mlxq.formats.registry import read_contents
@@ -34,6 +36,7 @@ def load(
     backend: BackendName = "auto",
     *,
     revision: str | None = None,
+    progress: Progress | None = None,
 ) -> tuple[nn.Module, TokenizerWrapper]:
     """Load a model as it was published, with its weights kept packed.
 
@@ -44,6 +47,9 @@ def load(
             named is never rounded further.
         backend: "auto" takes the fastest that works. One that is named runs or raises.
         revision: A branch, tag or commit of a hub model.
+        progress: Called with `(stage, done, total)`. For "download" they are bytes, the total grows
+            as files begin, and the calls come from other threads. For "load" they are tensors, and
+            `done == total` comes once, last.
 
     Returns:
         The same pair as `mlx_lm.load`. It can be used from any thread.
@@ -56,7 +62,7 @@ def load(
         raise ArgumentError(f"dtype is {dtype!r}. Use one of {', '.join(map(repr, FLOAT_TYPES))}.")
     if backend not in BACKENDS:
         raise ArgumentError(f"backend is {backend!r}. Use one of {', '.join(map(repr, BACKENDS))}.")
-    checkpoint = open_for_loading(locate(path_or_hub_id, revision))
+    checkpoint = open_for_loading(locate(path_or_hub_id, revision, progress))
     format_name, contents = read_contents(checkpoint)
     plan = make_plan(checkpoint, contents)
     config = plan.architecture.config
@@ -65,7 +71,9 @@ def load(
     wanted = FLOAT_TYPES[dtype] if dtype else None
     chosen = select_backend(backend, wanted, checkpoint_dtype(contents))
     require_room(checkpoint.folder, [*plan.values.values(), *plan.extra_heads.values()], chosen)
-    model = _carry_out(plan, chosen)
+    report, steps = progress or (lambda *_: None), len(plan.values) + 1
+    report("load", 0, steps)
+    model = _carry_out(plan, chosen, lambda: report("load", steps - 1 - len(plan.values), steps))
     if plan.towers:
         attach_towers(model, plan.towers, chosen)
     info = ModelInfo(
@@ -78,12 +86,13 @@ def load(
         tokenizer=tokenizer,
     )
     set_info(model, info)
+    report("load", steps, steps)
     return model, tokenizer
 
 
-def _carry_out(plan: Plan, backend: Backend) -> nn.Module:
+def _carry_out(plan: Plan, backend: Backend, on_step: Callable[[], object]) -> nn.Module:
     model = plan.model
-    fill_model(model, plan.values, backend)
+    fill_model(model, plan.values, backend, on_step)
     for path, head in plan.extra_heads.items():
         embedding = dict(model.named_modules())[path]
         embedding.head = make_layer(head, Use.LINEAR, embedding.input_dims, backend)

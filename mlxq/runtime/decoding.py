@@ -11,6 +11,7 @@ from mlxq import upstream
 from mlxq.errors import ArgumentError, GenerationError, brief
 from mlxq.model.info import info_of
 from mlxq.runtime.caches import quantize_caches, warn_if_none_quantizes
+from mlxq.runtime.grammar import Constraint
 from mlxq.runtime.options import Options
 from mlxq.runtime.sampling import Sampler
 
@@ -37,6 +38,7 @@ def generate_tokens(
     count: float,
     embed: Callable[[], mx.array] | None = None,
     loop: Callable[[Decoder, list[int], Step, float], Iterator[int]] | None = None,
+    constraint: Constraint | None = None,
 ) -> Generator[int, None, None]:
     """Up to `count` tokens. The caller looks for the end of the turn.
 
@@ -66,7 +68,7 @@ def generate_tokens(
 
     def step(tokens: mx.array, start: int | None = None) -> tuple[mx.array, mx.array]:
         logits = run(tokens, start)[:, -1, :]
-        token, largest = sampler(logits), logits.max()
+        token, largest = sampler(constraint.mask(logits) if constraint else logits), logits.max()
         mx.async_eval(token, largest)
         return token, largest
 
@@ -77,6 +79,7 @@ def generate_tokens(
 
     # A GPU is given the next step before this one is read, so that it never waits for Python.
     looks_ahead = mx.default_device() == mx.gpu and info_of(model).backend != "cpu"
+    looks_ahead &= constraint is None  # its mask depends on the token before
     pending = step(mx.array(prompt[-1:]), len(prompt) - 1)
     if loop:
         yield from loop(Decoder(run, step, caches, sampler, looks_ahead), prompt, pending, count)
@@ -87,6 +90,8 @@ def generate_tokens(
         if looks_ahead and count > 0:
             pending = step(token)
         require_finite(model, float(largest))
+        if constraint:
+            constraint.advance(int(token))
         yield int(token.item())  # type: ignore[arg-type]
         if not looks_ahead and count > 0:
             pending = step(token)

@@ -12,6 +12,7 @@ import mlx.nn as nn
 
 from mlxq.model.info import info_of
 from mlxq.runtime.decoding import generate_tokens
+from mlxq.runtime.grammar import Constraint, schema_constraint, warn_of_incomplete_json
 from mlxq.runtime.images import Images, image_prompt
 from mlxq.runtime.memory import generation_limits, peak_memory
 from mlxq.runtime.options import OptionArguments, Options
@@ -78,6 +79,7 @@ def stream_generate(
         repetition_penalty, presence_penalty, frequency_penalty: For the last 64 tokens.
         seed: Makes sampling repeatable.
         stop: Text, or a list of texts, that ends the reply and is left out of it.
+        json_schema: The reply is JSON that follows this schema, unless `max_tokens` cuts it short.
         kv_bits, kv_group_size, quantized_kv_start: Quantize the KV cache once it holds that many
             tokens. Sliding and recurrent caches stay as they are.
         draft_model: A smaller model with the same tokenizer, which guesses tokens for `model` to
@@ -90,10 +92,14 @@ def stream_generate(
     """
     settings = Options(max_tokens, **options)
     speculation = plan_speculation(model, tokenizer, settings)
+    schema = settings.json_schema
+    constraint = None if schema is None else schema_constraint(tokenizer, schema)
     if seen := image_prompt(model, tokenizer, prompt, images):
-        return _chunks(model, tokenizer, seen.tokens, settings, seen.embeddings, speculation)
+        return _chunks(
+            model, tokenizer, seen.tokens, settings, seen.embeddings, speculation, constraint
+        )
     tokens = prompt_tokens(prompt, tokenizer, info_of(model))
-    return _chunks(model, tokenizer, tokens, settings, speculation=speculation)
+    return _chunks(model, tokenizer, tokens, settings, None, speculation, constraint)
 
 
 def generate(
@@ -106,7 +112,9 @@ def generate(
     **options: Unpack[OptionArguments],
 ) -> str:
     """Generate a whole reply. The arguments are those of `stream_generate`."""
-    chunks = stream_generate(model, tokenizer, prompt, max_tokens, images=images, **options)
+    chunks = list(stream_generate(model, tokenizer, prompt, max_tokens, images=images, **options))
+    if options.get("json_schema") is not None and chunks and chunks[-1].finish_reason == "length":
+        warn_of_incomplete_json()
     return "".join(chunk.text for chunk in chunks)
 
 
@@ -117,6 +125,7 @@ def _chunks(
     options: Options,
     embed: Callable[[], mx.array] | None = None,
     speculation: Speculation | None = None,
+    constraint: Constraint | None = None,
 ) -> Generator[Chunk, None, None]:
     limit = math.inf if options.max_tokens < 0 else options.max_tokens
     if context := info_of(model).context_length:
@@ -125,7 +134,7 @@ def _chunks(
         return
     detokenizer, stops = tokenizer.detokenizer, StopFilter(options.stop_strings)
     known_tokens = len(tokenizer)  # a model's vocabulary may be padded beyond them
-    tokens = generate_tokens(model, prompt, options, limit, embed, speculation)
+    tokens = generate_tokens(model, prompt, options, limit, embed, speculation, constraint)
     with generation_limits(), contextlib.closing(tokens):
         started = time.perf_counter()
         for count, token in enumerate(tokens, 1):

@@ -1,9 +1,9 @@
 """The settings of one generation, checked once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import mlx.nn as nn
 
@@ -25,6 +25,7 @@ class OptionArguments(TypedDict, total=False):
     frequency_penalty: float
     seed: int | None
     stop: str | Sequence[str]
+    json_schema: Mapping[str, Any] | None
     kv_bits: int | None
     kv_group_size: int
     quantized_kv_start: int
@@ -45,6 +46,7 @@ class Options:
     frequency_penalty: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    json_schema: Mapping[str, Any] | None = None
     kv_bits: int | None = None
     kv_group_size: int = 64
     quantized_kv_start: int = 0
@@ -64,6 +66,7 @@ class Options:
             "frequency_penalty": (_number(self.frequency_penalty), "a finite number"),
             "seed": (self.seed is None or _whole(self.seed, -(2**63)), "a whole number"),
             "stop": (_texts(self.stop), "text that is not empty, or a list of such"),
+            "json_schema": (isinstance(self.json_schema, Mapping | None), "a schema as a dict"),
             "kv_bits": (self.kv_bits in (None, *KV_BITS), f"one of {KV_BITS}"),
             "kv_group_size": (self.kv_group_size in KV_GROUP_SIZES, f"one of {KV_GROUP_SIZES}"),
             "quantized_kv_start": (_whole(self.quantized_kv_start, 0), "a count"),
@@ -81,6 +84,12 @@ class Options:
             raise ArgumentError(f"draft_model is a {kind}. Use a model: mlxq.load(path)[0].")
         if self.draft_model is not None and self.prompt_lookup:
             raise ArgumentError("Both draft_model and prompt_lookup are given. Use one of them.")
+        if self.json_schema is not None and self.speculates:
+            raise ArgumentError("json_schema does not work with speculation. Use one of them.")
+
+    @property
+    def speculates(self) -> bool:
+        return self.draft_model is not None or self.prompt_lookup
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
