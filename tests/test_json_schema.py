@@ -1,0 +1,78 @@
+"""Random weights write valid JSON only if the schema is enforced. `jsonschema` is the judge."""
+
+import json
+
+import jsonschema
+import llguidance.hf
+import pytest
+from click.testing import CliRunner
+from support.folders import model_of
+
+import mlxq
+from mlxq.cli.generate import generate
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "größe": {"type": "integer", "minimum": 3, "maximum": 120},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+    },
+    "required": ["name", "größe", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["a", None, 1.5]}},
+}
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return mlxq.load(model_of("jq4-granite"))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temp": 2, "top_k": 5, "top_p": 0.5, "min_p": 0.1}])
+@pytest.mark.parametrize("name", ["jq4-granite", "exl3-llama-3inst-padded", "paddle-llama-per-tensor"])
+def test_replies_follow_the_schema(name, sampling):
+    model, tokenizer = mlxq.load(model_of(name))
+    reply = mlxq.generate(model, tokenizer, "Hi", json_schema=SCHEMA, seed=1, **sampling)
+    jsonschema.validate(json.loads(reply), SCHEMA)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_listed_for_it(monkeypatch):
+    def refuse(*_, **__):
+        raise ValueError
+
+    monkeypatch.setattr(llguidance.hf, "from_tokenizer", refuse)
+    chat = mlxq.Chat(*mlxq.load(model_of("jq4-granite")))
+    jsonschema.validate(json.loads(chat.send("Hi", json_schema=SCHEMA)), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "text"}}, "cannot be enforced"),
+        ({"json_schema": {"$ref": "#/missing"}}, "cannot be enforced"),
+        ({"json_schema": {"const": {1, 2}}}, "is not JSON"),
+        ({"json_schema": "{}"}, "as a dict"),
+        ({"json_schema": {}, "prompt_lookup": True}, "speculation"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_at_once(pair, options, cause):
+    with pytest.raises(mlxq.MlxqError, match=cause):
+        mlxq.stream_generate(*pair, "Hi", **options)
+
+
+def test_json_that_is_cut_short_comes_with_a_warning(pair):
+    with pytest.warns(mlxq.MlxqWarning, match="incomplete"):
+        mlxq.generate(*pair, "Hi", 3, json_schema=SCHEMA)
+    with pytest.warns(mlxq.MlxqWarning, match="incomplete"):
+        mlxq.Chat(*pair, json_schema=SCHEMA).send("Hi", max_tokens=3)
+
+
+def test_the_command_takes_a_schema_or_its_file(tmp_path):
+    (path := tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    command = ["--model", str(model_of("jq4-granite")), "-p", "Hi", "--json-schema"]
+    for given in (str(path), json.dumps(SCHEMA)):
+        jsonschema.validate(json.loads(CliRunner().invoke(generate, [*command, given]).stdout), SCHEMA)
+    refused = CliRunner().invoke(generate, [*command, "{oops"])
+    assert refused.exit_code == 2 and "not JSON" in refused.stderr
