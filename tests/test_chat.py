@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
-from support.folders import model_of
+from support.folders import copy_of, model_of
 from support.scripted import CUE, END, TEMPLATE, scripted_model, thinker
 from support.server import wait_until
 
 import mlxq
-from mlxq.engine import prefill
+from mlxq.engine import batch, prefill
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 8
 
@@ -37,18 +37,17 @@ def length(tokenizer, messages, lead_in=True):
 
 @pytest.fixture(scope="module")
 def pair():
-    model, tokenizer = mlxq.load(model_of("jq4-granite"), "float32")
+    model, tokenizer = mlxq.load(model_of("gptq-act-order"), "float32")
     tokenizer.eos_token_ids = []
     return model, tokenizer
 
 
-@pytest.mark.parametrize("name", ["jq4-granite", "exl3-olmo-hybrid", "autoround-step3p5"])
+@pytest.mark.parametrize("name", ["gptq-act-order", "exl3-olmo-hybrid", "autoround-step3p5"])
 def test_no_turn_is_read_twice_even_to_retry(name, monkeypatch):
     model, tokenizer = mlxq.load(model_of(name), "float32")
     read, run_model = [], prefill.run_model
-    monkeypatch.setattr(
-        prefill, "run_model", lambda *a: read.append(a[1].size) or run_model(*a)
-    )
+    monkeypatch.setattr(batch, "run_model", run_model)  # so that only prompts are counted
+    monkeypatch.setattr(prefill, "run_model", lambda *a: read.append(a[1].size) or run_model(*a))
     chat, messages, paid = mlxq.Chat(model, tokenizer, max_tokens=8), [], 0
     for question in (LONG, "And then?", "Why?"):
         messages.append(user(question))
@@ -76,7 +75,7 @@ def test_reasoning_is_apart_and_not_fed_back(tmp_path):
 
 
 def test_a_schema_waits_for_reasoning_that_the_template_opens(tmp_path):
-    script = ["<think>", "Hmm.", "</think>", ("No JSON.", "7"), END]
+    script = ["<think>", "Hmm.", (END, "</think>"), "No JSON."]
     folder = scripted_model(tmp_path / "model", script, template=TEMPLATE.replace(CUE, "<think>"))
     chat = mlxq.Chat(*mlxq.load(folder, "float32"))
     chunks = list(chat.stream("Pick.", json_schema={"enum": [8]}))
@@ -130,7 +129,7 @@ def test_async_chats_run_together_and_a_cancelled_task_stops_its_reply(pair):
 
 
 def test_closing_frees_the_cache_and_lets_go_of_the_model():
-    model, tokenizer = mlxq.load(model_of("jq4-granite"), "float32")
+    model, tokenizer = mlxq.load(model_of("gptq-act-order"), "float32")
     mlxq.generate(model, tokenizer, "Hi", 2)
     gc.collect()
     before = mx.get_active_memory()
@@ -168,7 +167,11 @@ def test_a_saved_chat_is_versioned_json(pair, tmp_path):
     chat, path = mlxq.Chat(*pair), tmp_path / "chat.json"
     chat.messages = messages
     chat.save(path)
-    assert json.loads(path.read_bytes()) == {"format": "mlxq-chat", "version": 1, "messages": messages}
+    assert json.loads(path.read_bytes()) == {
+        "format": "mlxq-chat",
+        "version": 1,
+        "messages": messages,
+    }
     other = mlxq.Chat(*pair, "Replaced.")
     other.load(path)
     assert (other.messages, other.system) == (messages, "é")
@@ -197,8 +200,9 @@ def test_a_bad_file_leaves_the_chat_as_it_was(pair, tmp_path, content, cause):
     assert chat.system == "Kept."
 
 
-def test_a_base_model_continues_the_text_and_says_so():
-    model, tokenizer = mlxq.load(model_of("jq4-llama-i8"), "float32")
+def test_a_base_model_continues_the_text_and_says_so(tmp_path):
+    (copy_of("gptq-act-order", tmp_path) / "chat_template.jinja").unlink()
+    model, tokenizer = mlxq.load(tmp_path / "model", "float32")
     with pytest.warns(mlxq.MlxqWarning, match="base model"):
         chat = mlxq.Chat(model, tokenizer, max_tokens=6)
     assert chat.send("Once").lstrip() == mlxq.generate(model, tokenizer, "Once", 6).lstrip()
@@ -206,7 +210,7 @@ def test_a_base_model_continues_the_text_and_says_so():
 
 def test_loading_reports_steady_progress():
     calls = []
-    mlxq.load(model_of("jq4-granite"), progress=lambda *call: calls.append(call))
+    mlxq.load(model_of("gptq-act-order"), progress=lambda *call: calls.append(call))
     stages, done, totals = zip(*calls, strict=True)
     assert set(stages) == {"load"} and len(set(totals)) == 1 and len(set(done)) > 5
     assert list(done) == sorted(done) and done[0] == 0 and done[-2] < done[-1] == totals[0]

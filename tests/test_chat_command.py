@@ -62,14 +62,27 @@ def test_a_session_in_a_terminal(tmp_path):
 
 def test_commands_on_a_pipe(tmp_path):
     first, second = tmp_path / "a b.json", tmp_path / "second.json"
-    lines = ["/help", "/system Be brief.", *["2+2?"] * 5, f"/save '{first}'", "/reset", "/system off"]
+    lines = [
+        "/help",
+        "/system Be brief.",
+        *["2+2?"] * 5,
+        f"/save '{first}'",
+        "/reset",
+        "/system off",
+    ]
     lines += ["//etc", f"/save {second}", f"/load {first}", "/system", "/nonsense", "never sent"]
     folder = thinker(tmp_path / "model")
     done = run_mlxq(
         "chat", "--model", folder, "--context-length", 100, stdin="\n".join(lines).encode()
     )
     assert (done.returncode, done.stdout) == (1, b"It is **four**.\n" * 6)
-    for note in (b"/retry", b"Two and two.", b"dropped the oldest", b"Loaded 5 turns", b"no /nonsense"):
+    for note in (
+        b"/retry",
+        b"Two and two.",
+        b"dropped the oldest",
+        b"Loaded 5 turns",
+        b"no /nonsense",
+    ):
         assert note in done.stderr
     assert b"\nBe brief.\n" in done.stderr
     assert [m["content"] for m in json.loads(second.read_text())["messages"]][:-1] == ["/etc"]

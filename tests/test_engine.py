@@ -1,5 +1,6 @@
 """Batching and prefix reuse change nothing: the oracle is the bare model, one request at a time."""
 
+import gc
 import queue
 import threading
 
@@ -21,9 +22,9 @@ from mlxq.errors import GenerationError, InsufficientMemoryError
 from mlxq.runtime.options import Options
 
 TOLERANCE = 2e-4
-# mlx-lm has no batch form of their caches, or takes one position for all rows.
+# mlx-lm has no batch form of a chunked cache.
 TAKE_TURNS = {"llama4_text"}
-CHECKPOINTS = ["jq4-granite", "exl3-olmo-hybrid", "autoround-step3p5"]
+CHECKPOINTS = ["gptq-act-order", "exl3-olmo-hybrid", "autoround-step3p5"]
 
 
 def request(prompt, count, **fields):
@@ -59,7 +60,8 @@ def assert_as_alone(model, asked, deltas):
         ids, values = zip(*delta.logprobs.likeliest, strict=True)
         assert np.abs(values - expected[list(ids)]).max() < TOLERANCE
         assert np.abs(values - np.sort(expected)[:-4:-1]).max() < TOLERANCE
-        assert (fed := delta.logprobs.token) == ids[0]
+        fed = delta.logprobs.token
+        assert fed == ids[0]
 
 
 def endless(folder):
@@ -120,22 +122,22 @@ def test_a_reused_prefix_changes_nothing(name, looks_ahead):
     assert cached([*start, 61, 62])[0] == 61  # all but the token whose logits are needed
     assert cached([*start, 61, 62, *reply, 9, 9])[0] == 62 + 4
     # A cache that cannot be trimmed learns where prompts part, and serves the next from there.
-    assert cached([*start, 63, 64])[0] == (60 if name == "jq4-granite" else 0)
+    assert cached([*start, 63, 64])[0] == (60 if name == "gptq-act-order" else 0)
     assert cached([*start, 65, 66])[0] == 60
 
 
 @pytest.fixture(scope="module")
 def pair():
-    return endless(model_of("jq4-granite"))
+    return endless(model_of("gptq-act-order"))
 
 
 def test_a_reply_that_is_stopped_a_step_behind_leaves_a_true_cache(pair):
     engine, prefixes, prompt = Engine(*pair), PrefixCache(), tokens(20)
     engine.looks_ahead = True
     (whole,) = run(engine, [request(prompt, 12)])
-    stop = next(delta.text for delta in whole[3:] if delta.text)
+    stop = "".join(delta.text for delta in whole[:6])
     (cut,) = run(engine, [request(prompt, 12, options={"stop": stop})], prefixes)
-    assert cut[-1].finish_reason == "stop" and len(cut) < 12
+    assert cut[-1].finish_reason == "stop" and 1 < len(cut) < 12
     longer = request([*prompt, *(delta.logprobs.token for delta in cut), 5, 6], 3)
     (deltas,) = run(engine, [longer], prefixes)
     assert deltas[0].cached_tokens == 20 + len(cut)
@@ -154,16 +156,19 @@ def test_the_least_recently_used_prefix_leaves_the_budget(pair):
     assert 0 < prefixes.nbytes <= budget
 
 
-def test_a_failure_ends_only_its_own_request(pair):
-    def poisoned():
-        return mx.full((4, pair[0].args.hidden_size), mx.nan)
+def test_a_failure_ends_only_its_own_request(pair, monkeypatch):
+    logits = Batch.logits
 
+    def poisoned(batch, model):
+        is_bad = mx.array([choice.job.request is bad for choice in batch.choices])
+        return mx.where(is_bad[:, None], mx.nan, logits(batch, model))
+
+    monkeypatch.setattr(Batch, "logits", poisoned)
+    bad = request(tokens(4), 6)
     good = request(tokens(9), 6)
     raising = request(tokens(4), 6, embed=lambda: 1 / 0)
-    before, raised, nan, after = run(
-        Engine(*pair), [good, raising, request(tokens(4), 6, embed=poisoned), good]
-    )
-    assert [type(event) for event in raised + nan] == [ZeroDivisionError, GenerationError]
+    before, raised, nan, after = run(Engine(*pair), [good, raising, bad, good])
+    assert [type(event) for event in raised + nan[1:]] == [ZeroDivisionError, GenerationError]
     assert_as_alone(pair[0], good, before)
     assert_as_alone(pair[0], good, after)
 
@@ -185,6 +190,7 @@ def test_a_quantized_cache_runs_beside_plain_ones(pair):
 def test_a_prompt_whose_cache_cannot_fit_is_refused_before_it_grows(pair, monkeypatch):
     args = pair[0].args
     width = args.hidden_size // args.num_attention_heads * args.num_key_value_heads
+    gc.collect()
     room = mx.get_active_memory() + 1200 * args.num_hidden_layers * 2 * width * 4
     monkeypatch.setattr(device, "gpu_working_set", lambda: None)
     monkeypatch.setattr(device, "host_memory", lambda: room)

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -70,7 +73,7 @@ def hub(tmp_path):
         environment |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
         return run_mlxq("generate", "-p", "Hi", "-m", 2, "--model", *arguments, **environment)
 
-    server.generate = generate
+    server.generate, server.endpoint = generate, endpoint
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -84,6 +87,18 @@ def test_only_needed_files_are_fetched_and_the_cache_serves_offline(hub):
     assert b"100%" in online.stderr
     offline = hub.generate("acme/tiny", "--revision", "v1", HF_HUB_OFFLINE="1")
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
+
+
+def test_a_download_reports_its_bytes(hub, tmp_path):
+    code = "import mlxq; mlxq.load('acme/tiny', revision='v1', progress=print)"
+    environment = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+    calls = [line.split() for line in printed.splitlines()]
+    done = [int(count) for stage, count, _ in calls if stage == b"download"]
+    assert done == sorted(done) and calls[-1][0] == b"load"
+    assert (
+        len(hub.files["model-00001.safetensors"]) <= done[-1] <= sum(map(len, hub.files.values()))
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ def pair():
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temp": 2, "top_k": 5, "top_p": 0.5, "min_p": 0.1}])
-@pytest.mark.parametrize("name", ["jq4-granite", "exl3-llama-3inst-padded", "paddle-llama-per-tensor"])
+@pytest.mark.parametrize(
+    "name", ["jq4-granite", "exl3-llama-3inst-padded", "paddle-llama-per-tensor"]
+)
 def test_replies_follow_the_schema(name, sampling):
     model, tokenizer = mlxq.load(model_of(name))
     reply = mlxq.generate(model, tokenizer, "Hi", json_schema=SCHEMA, seed=1, **sampling)
@@ -73,6 +75,8 @@ def test_the_command_takes_a_schema_or_its_file(tmp_path):
     (path := tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
     command = ["--model", str(model_of("jq4-granite")), "-p", "Hi", "--json-schema"]
     for given in (str(path), json.dumps(SCHEMA)):
-        jsonschema.validate(json.loads(CliRunner().invoke(generate, [*command, given]).stdout), SCHEMA)
+        jsonschema.validate(
+            json.loads(CliRunner().invoke(generate, [*command, given]).stdout), SCHEMA
+        )
     refused = CliRunner().invoke(generate, [*command, "{oops"])
     assert refused.exit_code == 2 and "not JSON" in refused.stderr

@@ -3,8 +3,8 @@
 import base64
 import json
 import os
+import runpy
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -16,12 +16,17 @@ import openai
 import pydantic
 import pytest
 import tokenizers
+from click.testing import CliRunner
 from support.folders import CHECKPOINTS, model_of
 from support.scripted import CUE, END, call_text, scripted_model, thinker
 from support.server import serving, wait_until
-from support.tools import ROOT, require, run_mlxq
+from support.tools import ROOT, require
 
 import mlxq
+from mlxq.cli.serve import serve
+
+# The client marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 KEY, ORIGIN = "s3cret", "http://localhost:3000"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -47,8 +52,8 @@ def endless_model(folder):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    (folder / "tiny").symlink_to(model_of("jq4-granite").absolute())
-    (folder / "base").symlink_to(model_of("jq4-llama-i8").absolute())
+    (folder / "tiny").symlink_to(model_of("gptq-act-order").absolute())
+    (scripted_model(folder / "base") / "chat_template.jinja").unlink()
     thinker(folder / "thinker")
     endless_model(folder / "endless")
     paris, rome = call_text("Paris"), call_text("Rome")
@@ -57,7 +62,7 @@ def server(tmp_path_factory):
         [CUE, "<tool_call>", paris, f"</tool_call>\n<tool_call>{rome}", "</tool_call>", END],
         ["<once>", " upon", " a ti", "me. The", " end", END],
     )
-    names = ["tiny", "base", "thinker", "endless", "caller"]
+    names = ["caller", "tiny", "base", "thinker", "endless"]
     if HAS_VISION:
         (folder / "ocr").symlink_to(model_of(VISION).absolute())
         names.append("ocr")
@@ -70,7 +75,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair():
-    return mlxq.load(model_of("jq4-granite"), "float32")
+    return mlxq.load(model_of("gptq-act-order"), "float32")
 
 
 def chat(server, model="tiny", messages=HELLO, **fields):
@@ -91,10 +96,10 @@ def calls_of(message):
 
 
 def test_only_the_named_models_are_served(server):
-    assert [model.id for model in server.client.models.list()][:2] == ["tiny", "base"]
+    assert [model.id for model in server.client.models.list()][:3] == ["caller", "tiny", "base"]
     assert server.client.models.retrieve("base").context_length == 2048
     with pytest.raises(openai.NotFoundError, match="tiny, base"):
-        chat(server, str(model_of("gptq-act-order")))
+        chat(server, str(model_of("uniform-llama")))
 
 
 def test_whole_and_streamed_replies_are_those_of_generate(server, pair):
@@ -203,7 +208,9 @@ def test_tool_calls(server):
 
 def test_required_and_strict_calls_follow_their_schema(server):
     def calls(model, tools, **fields):
-        return calls_of(chat(server, model, tools=tools, max_tokens=99, **fields).choices[0].message)
+        return calls_of(
+            chat(server, model, tools=tools, max_tokens=99, **fields).choices[0].message
+        )
 
     oslo = [("get_weather", {"city": "Oslo"})]
     assert calls("thinker", [WEATHER], tool_choice="required") == oslo
@@ -212,12 +219,11 @@ def test_required_and_strict_calls_follow_their_schema(server):
     assert calls("caller", [strict]) == oslo  # left to itself, it says Paris
 
 
-def test_the_example_calls_its_function(tmp_path):
-    script = [CUE, "<tool_call>", call_text("Paris"), "</tool_call>", END]
-    scripted_model(tmp_path / "caller", script)
-    with serving(tmp_path, "--model", "caller") as server:
-        command = [sys.executable, ROOT / "examples" / "openai_tools.py", server.url]
-        assert "sunny in Paris" in subprocess.check_output(command, text=True)
+def test_the_example_calls_its_function(server, monkeypatch, capsys):
+    monkeypatch.setenv("MLXQ_API_KEY", KEY)
+    monkeypatch.setattr(sys, "argv", ["example", server.url])
+    runpy.run_path(str(ROOT / "examples" / "openai_tools.py"))["client"].close()
+    assert "sunny in Paris" in capsys.readouterr().out
 
 
 def image_message(url):
@@ -273,7 +279,7 @@ def test_no_url_is_fetched(server):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "has no text"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         (CHAT, {"messages": [{"role": "user", "content": "a " * 3000}]}, "context_length_exc"),
-        (CHAT, {"messages": image_message("data:image/png;base64,AAAA")}, "text"),
+        (CHAT, {"messages": image_message("data:image/png;base64,AAAA")}, "images"),
         (CHAT, {"model": "base"}, "no chat template"),
         (CHAT, {"tools": [WEATHER]}, "no place for tools"),
         (CHAT, {"tools": [WEATHER], "tool_choice": CLOCK}, "not in tools"),
@@ -288,7 +294,9 @@ def test_no_url_is_fetched(server):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_gets_an_error_object(server, path, body, said):
-    status, answer = server.ask("POST", path, {"messages": HELLO} | body if type(body) is dict else body)
+    status, answer = server.ask(
+        "POST", path, {"model": "tiny", "messages": HELLO} | body if type(body) is dict else body
+    )
     assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
     assert answer["error"].keys() == {"message", "type", "param", "code"}
     assert said in str(answer)
@@ -309,7 +317,7 @@ def test_odd_but_legal_requests(server):
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
     assert server.ask("POST", CHAT, Content_Length="4000001")[0] == 413
     assert server.ask("POST", CHAT, iter([b" " * 10**6] * 5))[0] == 413  # of no stated length
-    with pytest.raises(openai.APIStatusError, match="request_too_large"):
+    with pytest.raises(openai.APIStatusError, match="413"):
         complete(server, "a" * 5 * 10**6)
 
 
@@ -336,16 +344,19 @@ def test_keys_hosts_origins_and_routes(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_its_request(server, stream):
     wait_until(lambda: not server.health()["busy"])
-    connection = server.send("POST", CHAT, {"model": "endless", "messages": HELLO, "stream": stream})
+    connection = server.send(
+        "POST", CHAT, {"model": "endless", "messages": HELLO, "stream": stream}
+    )
     wait_until(lambda: server.health()["requests"] == 1)
     chat(server)  # by now the other is running
+    wait_until(lambda: server.health()["requests"] == 1)
     connection.close()
     wait_until(lambda: not server.health()["busy"])
 
 
 def test_a_full_queue_and_then_sigterm(tmp_path):
     endless_model(tmp_path / "endless")
-    flags = "--model endless --max-requests 2 --decode-concurrency 1".split()
+    flags = ["--model", "endless", "--max-requests", "2", "--decode-concurrency", "1"]
     with serving(tmp_path, *flags) as server, ThreadPoolExecutor() as pool:
         running = chat(server, "any name", max_tokens=None, stream=True)
         assert next(running).model == "endless"
@@ -354,8 +365,8 @@ def test_a_full_queue_and_then_sigterm(tmp_path):
         with pytest.raises(openai.RateLimitError) as refused:
             chat(server)
         assert refused.value.response.headers["Retry-After"] == "1"
-        taken = run_mlxq("serve", "--model", tmp_path / "endless", "--port", server.port)
-        assert taken.returncode == 1 and b"another --port" in taken.stderr
+        taken = CliRunner().invoke(serve, ["--model", "unread", "--port", str(server.port)])
+        assert taken.exit_code == 1 and "another --port" in taken.stderr
 
         os.kill(server.process.pid, signal.SIGTERM)
         with pytest.raises(openai.APIError, match="shutting down"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import termios
 from collections.abc import Callable, Iterator
 
 from markdown_it import MarkdownIt
@@ -19,6 +20,7 @@ from mlxq.cli.terminal import printable, write_result
 _PARSER = MarkdownIt("commonmark", {"html": False})
 _PARSER.enable(["strikethrough", "table"]).disable(["entity", "image", "reference"])
 _REFRESHES_A_SECOND = 10
+_LOCAL_MODES = 3  # their place in what tcgetattr returns
 _STAGES = {"download": "Downloading", "load": "Loading"}
 
 
@@ -45,10 +47,26 @@ class Screen:
     def reply(self) -> Iterator["PlainReply | LiveReply"]:
         is_live = sys.stdout.isatty() and not self._results.is_dumb_terminal
         view = LiveReply(self._results) if is_live else PlainReply(self)
-        try:
-            yield view
-        finally:
-            view.finish()
+        with _unechoed():
+            try:
+                yield view
+            finally:
+                view.finish()
+
+
+@contextlib.contextmanager
+def _unechoed() -> Iterator[None]:
+    """An echoed key, even ^C, moves the cursor, and the next redraw then leaves a line behind."""
+    if not sys.stdin.isatty():
+        yield
+        return
+    before, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    quiet[_LOCAL_MODES] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 class PlainReply:

@@ -14,6 +14,8 @@ from mlxq.engine.prefixes import Caches, fork
 _FREE_PADDING = 4096
 # Rounding to 16 bits stays well below this, and a misplaced position or mask goes well above.
 _PROBE_TOLERANCE = 0.1
+# No count of heads, so that a mask on the wrong axis cannot happen to broadcast.
+_PROBE_ROWS = 11
 
 
 class Batch:
@@ -67,8 +69,8 @@ def batches_faithfully(model: nn.Module) -> bool:
             model(mx.arange(20, 20 + length)[None], cache=caches)
         token = mx.array([[40]])
         alone = mx.concatenate([model(token, cache=fork(caches)) for caches in rows])
-        merged = _merged(rows)
-        together = model(mx.concatenate([token, token]), cache=merged)
+        merged = _merged([rows[index % 2] for index in range(_PROBE_ROWS)])
+        together = model(mx.repeat(token, _PROBE_ROWS, axis=0), cache=merged)[:2]
         mx.eval([cache.extract(0).state for cache in merged])
         alone, together = alone.astype(mx.float32), together.astype(mx.float32)
         errors = mx.linalg.norm(together - alone, axis=-1) / mx.linalg.norm(alone, axis=-1)

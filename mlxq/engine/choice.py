@@ -84,6 +84,10 @@ class Choice:
             logits = logits.at[:, self._biased].add(self._bias)
         if self._constraint:
             logits = self._constraint.mask(logits)
+        elif self._request.constraint and not self._syntax.call_start:
+            # It is still reasoning, and must not end without the JSON that was promised.
+            ends = [token for token in self._end_tokens if token < logits.size]
+            logits = logits.at[:, mx.array(ends)].add(-mx.inf)
         self.latest = self._sampler(logits)
         self._drawn += 1
         draw = _Draw(self.latest, raw.max())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -198,6 +199,8 @@ class Engine:
     def _deliver(self) -> None:
         outbox, self._outbox = self._outbox, []
         for job, event in outbox:
+            if isinstance(event, Exception):  # or whoever keeps the error keeps the caches
+                traceback.clear_frames(event.__traceback__)
             if not job.cancelled:
                 try:
                     job.deliver(event)

@@ -11,7 +11,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from support.folders import edit_json
-from support.models import ARCHITECTURES, H, VOCABULARY, write_model
+from support.models import ARCHITECTURES, VOCABULARY, H, write_model
 
 CUE = "<|reply|>"  # ends the template's lead-in
 END = "<|im_end|>"
@@ -20,8 +20,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "{% for c in m.tool_calls or [] %}{{ c.function.arguments.city }}{% endfor %}"
     "<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}"
-    "{% if enable_thinking is false %}<|plain|>{% else %}<|reply|>{% endif %}{% endif %}"
+    "{% if add_generation_prompt %}<|reply|>{% endif %}"
 )
 
 
@@ -58,7 +57,8 @@ def scripted_model(folder, *scripts, template=TEMPLATE, context=2048):
 
 def thinker(folder, answer="It is **four**."):
     reasoned = [CUE, "<think>", "Two and two.", "</think>", "\n\n", answer, END]
-    return scripted_model(folder, reasoned, ["<|plain|>", answer, END])
+    template = TEMPLATE.replace(CUE, "{{ '<|reply|>' if enable_thinking else '<|plain|>' }}")
+    return scripted_model(folder, reasoned, ["<|plain|>", answer, END], template=template)
 
 
 def call_text(city):

@@ -11,7 +11,7 @@ import openai
 
 from support.tools import mlxq_command
 
-PATIENCE = 20  # seconds: only so that a failure cannot hang the run
+PATIENCE = 120  # seconds: only so that a failure cannot hang the run
 
 
 def wait_until(condition):

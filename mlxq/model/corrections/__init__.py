@@ -18,7 +18,7 @@ _CORRECTIONS: dict[str, tuple[Callable[[nn.Module, Config], None], ...]] = {
     "falcon_h1": (arithmetic.attention_multipliers,),
     "falcon_mamba": (arithmetic.norm_epsilon,),
     "gemma": (arithmetic.stated_gelu,),
-    "gemma2": (attention.slide,),
+    "gemma2": (attention.mask_grouped_heads, attention.slide),
     "gemma3_text": (arithmetic.unrounded_embedding_scale,),
     "gemma3n": (attention.share_keys,),
     "gemma3n_text": (attention.share_keys,),

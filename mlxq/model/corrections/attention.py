@@ -32,6 +32,20 @@ def slide(model: nn.Module, config: Config) -> None:
             extend(layer.self_attn, _Windowed)
 
 
+class _GroupedMask(Mixin):
+    """Gemma 2's scores have an axis for each group of heads, which a batch's mask lacks."""
+
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        if mask is not None and mask.ndim == 4 and self.repeats > 1:
+            mask = mask[:, None]
+        return super().__call__(x, mask, cache)
+
+
+def mask_grouped_heads(model: nn.Module, config: Config) -> None:
+    for layer in model.layers:
+        extend(layer.self_attn, _GroupedMask)
+
+
 def sliding_theta(model: nn.Module, config: Config) -> None:
     for owner in having(model, "rope"):
         kinds = config.get("layer_types")
