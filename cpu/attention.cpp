@@ -18,10 +18,19 @@ constexpr float kMasked = -3e38f;
 class Attention {
  public:
   explicit Attention(const Call& call)
-      : call_(call), q_(call.inputs[0]), k_(call.inputs[1]), v_(call.inputs[2]),
-        mask_(call.inputs[3]), scale_(call.numbers[0]), causal_(call.numbers[1]),
-        has_mask_(call.numbers[2]), has_sinks_(call.numbers[3]), length_(q_.shape[2]),
-        keys_(k_.shape[2]), depth_(q_.width()), width_(v_.width()),
+      : call_(call),
+        q_(call.inputs[0]),
+        k_(call.inputs[1]),
+        v_(call.inputs[2]),
+        mask_(call.inputs[3]),
+        scale_(call.numbers[0]),
+        causal_(call.numbers[1]),
+        has_mask_(call.numbers[2]),
+        has_sinks_(call.numbers[3]),
+        length_(q_.shape[2]),
+        keys_(k_.shape[2]),
+        depth_(q_.width()),
+        width_(v_.width()),
         sharing_(q_.shape[1] / k_.shape[1]) {}
 
   void run() const {
@@ -58,27 +67,35 @@ class Attention {
            position(part, i) * tensor.strides[2];
   }
 
+  static int64_t row_start(const Tensor& tensor, const Part& part, int64_t row) {
+    return part.batch * tensor.strides[0] + part.key_head * tensor.strides[1] +
+           row * tensor.strides[2];
+  }
+
   Rows rows(const Tensor& tensor, const Part& part, int64_t first, int count, float* spare) const {
-    const int64_t start = part.batch * tensor.strides[0] + part.key_head * tensor.strides[1] +
-                          first * tensor.strides[2];
+    const int64_t start = row_start(tensor, part, first);
     if (tensor.type == kFloat32 && tensor.strides[3] == 1) {
       return {static_cast<const float*>(tensor.data) + start, tensor.strides[2]};
     }
     for (int j = 0; j < count; j++) {
-      read_floats(tensor, start + j * tensor.strides[2], tensor.width(), spare + j * tensor.width());
+      read_floats(tensor, start + j * tensor.strides[2], tensor.width(),
+                  spare + j * tensor.width());
     }
     return {spare, tensor.width()};
   }
 
   // Masks one query's scores for a block of keys; `step` floats separate them.
-  void apply_mask(const Part& part, int i, int64_t first, int count, float* scores, int step) const {
+  void apply_mask(const Part& part, int i, int64_t first, int count, float* scores,
+                  int step) const {
     if (has_mask_) {
       float values[kKeys];
       read_floats(mask_, offset(mask_, part, i) + first * mask_.strides[3], count, values);
       for (int j = 0; j < count; j++) {
         float& score = scores[j * step];
-        if (mask_.type != kUInt8) score = std::max(score + values[j], kMasked);
-        else if (values[j] == 0) score = kMasked;
+        if (mask_.type != kUInt8)
+          score = std::max(score + values[j], kMasked);
+        else if (values[j] == 0)
+          score = kMasked;
       }
     }
     for (int64_t j = std::max<int64_t>(visible(part, i) - first, 0); j < count; j++) {
@@ -89,7 +106,8 @@ class Attention {
   // A sink is a key with a fixed score and no value, so it is where the softmax starts.
   void start(const Part& part, int i, float& peak, float& total) const {
     peak = kMasked, total = has_sinks_;
-    if (has_sinks_) read_floats(call_.inputs[4], head(part, i) * call_.inputs[4].strides[0], 1, &peak);
+    if (has_sinks_)
+      read_floats(call_.inputs[4], head(part, i) * call_.inputs[4].strides[0], 1, &peak);
   }
 
   void write(const Part& part, int i, float* values, float total) const {
@@ -117,11 +135,12 @@ class Attention {
       const int count = std::min<int64_t>(kKeys, end - first);
       const Rows keys = rows(k_, part, first, count, spare);
       std::fill_n(scores, count * kPanelLanes, 0.0f);
-      add_panel_products(reinterpret_cast<const Floats*>(queries), depth_, count,
-                         [&](int j) LAMBDA { return keys.data + j * keys.stride; }, 1, scores,
-                         kPanelLanes);
+      add_panel_products(
+          reinterpret_cast<const Floats*>(queries), depth_, count,
+          [&](int j) LAMBDA { return keys.data + j * keys.stride; }, 1, scores, kPanelLanes);
       if (has_mask_ || first + count > visible(part, 0)) {
-        for (int i = 0; i < part.count; i++) apply_mask(part, i, first, count, scores + i, kPanelLanes);
+        for (int i = 0; i < part.count; i++)
+          apply_mask(part, i, first, count, scores + i, kPanelLanes);
       }
       for (int lane = 0; lane < kPanelLanes; lane += kLanes) {
         const auto at = [&](float* base, int64_t row) { return base + row * kPanelLanes + lane; };
@@ -134,14 +153,15 @@ class Attention {
           store(at(scores, j), weight);
           total += weight;
         }
-        for (int e = 0; e < width_; e++) store(at(results, e), load<Floats>(at(results, e)) * shrink);
+        for (int e = 0; e < width_; e++)
+          store(at(results, e), load<Floats>(at(results, e)) * shrink);
         store(peaks + lane, peak);
         store(totals + lane, total);
       }
       const Rows values = rows(v_, part, first, count, spare);
-      add_panel_products(reinterpret_cast<const Floats*>(scores), count, width_,
-                         [&](int e) LAMBDA { return values.data + e; }, values.stride, results,
-                         kPanelLanes);
+      add_panel_products(
+          reinterpret_cast<const Floats*>(scores), count, width_,
+          [&](int e) LAMBDA { return values.data + e; }, values.stride, results, kPanelLanes);
     }
     for (int i = 0; i < part.count; i++) {
       for (int64_t e = 0; e < width_; e++) spare[e] = results[e * kPanelLanes + i];
@@ -169,6 +189,8 @@ class Attention {
         float scores[kKeys];
         for (int j = 0; j < count; j++) {
           scores[j] = dot(queries + i * depth_, keys.data + j * keys.stride) * scale_;
+          // This block's values, and then in add_values the next block's keys.
+          if (i == 0) prefetch_row(v_, part, first + j);
         }
         apply_mask(part, i, first, count, scores, 1);
         std::fill(scores + count, scores + kKeys, -INFINITY);
@@ -182,7 +204,9 @@ class Attention {
         }
         peaks[i] = top;
         totals[i] = totals[i] * shrink + sum_of(total);
-        add_values(scores, count, values, shrink, results + i * width_);
+        add_values(scores, count, values, shrink, results + i * width_, [&](int j) LAMBDA {
+          if (i == 0) prefetch_row(k_, part, first + kKeys + j);
+        });
       }
     }
     for (int i = 0; i < part.count; i++) write(part, i, results + i * width_, totals[i]);
@@ -197,15 +221,26 @@ class Attention {
     return sum;
   }
 
-  void add_values(const float* weights, int count, Rows values, float shrink, float* result) const {
+  INLINE void prefetch_row(const Tensor& tensor, const Part& part, int64_t row) const {
+    const char* start = element(tensor, row_start(tensor, part, row));
+    for (int at = 0; at < tensor.width() * type_size(tensor.type); at += 64) {
+      __builtin_prefetch(start + at);
+    }
+  }
+
+  template <class Meanwhile>
+  void add_values(const float* weights, int count, Rows values, float shrink, float* result,
+                  Meanwhile meanwhile) const {
     in_runs<4>(width_ / kLanes, [&](int first, auto size) LAMBDA {
       constexpr int kSize = size;
       Floats sums[kSize];
       unrolled<kSize>(
           [&](auto s) LAMBDA { sums[s] = load<Floats>(result + (first + s) * kLanes) * shrink; });
       for (int j = 0; j < count; j++) {
+        if (first == 0) meanwhile(j);
         const float* row = values.data + j * values.stride + first * kLanes;
-        unrolled<kSize>([&](auto s) LAMBDA { sums[s] += load<Floats>(row + s * kLanes) * weights[j]; });
+        unrolled<kSize>([&](auto s)
+                            LAMBDA { sums[s] += load<Floats>(row + s * kLanes) * weights[j]; });
       }
       unrolled<kSize>([&](auto s) LAMBDA { store(result + (first + s) * kLanes, sums[s]); });
     });

@@ -62,8 +62,8 @@ __attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int6
         });
         unrolled<Inputs>([&](auto m) LAMBDA {
           const auto bytes = load<int32_t>(x[m][block].bytes + 4 * kQuad);
-          unrolled<Tiles>(
-              [&](auto t) LAMBDA { dots[m][t] = Dot::step(dots[m][t], codes[t], bytes); });
+          unrolled<Tiles>([&](auto t)
+                              LAMBDA { dots[m][t] = Dot::step(dots[m][t], codes[t], bytes); });
         });
       });
       unrolled<Tiles>([&](auto t) LAMBDA {
@@ -78,7 +78,8 @@ __attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int6
     });
   }
   unrolled<Inputs>([&](auto m) LAMBDA {
-    unrolled<Tiles>([&](auto t) LAMBDA { store(results + m * TaskRows + t * kLanes, totals[m][t]); });
+    unrolled<Tiles>([&](auto t)
+                        LAMBDA { store(results + m * TaskRows + t * kLanes, totals[m][t]); });
   });
 }
 
@@ -101,6 +102,13 @@ void rounded_product(const Call& call, const Shape& shape, const Scheme& scheme)
     const Block* inputs[kMostProducts];
     for (int m = 0; m < task.count; m++) {
       inputs[m] = &rounded[task.products[m] / shape.repeat * blocks];
+    }
+    if (task.count == 1) {  // limited by memory, which is fastest read as a single stream
+      for (int row = 0; row < task.rows; row += kLanes) {
+        const int64_t tile = (task.first_row + row) / kLanes;
+        multiply_rounded<1, 1, kTaskRows>(scheme, &tile, blocks, inputs, results + row);
+      }
+      return;
     }
     for (int row = 0; row < task.rows; row += kTiles * kLanes) {
       int64_t tiles[kTiles];  // where the rows end, the last tile stands in for a missing one
