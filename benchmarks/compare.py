@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gguf_copy
+from mlxq.checkpoint.hub import locate
 from models import LARGE, SMALL, exl3_shapes_of, made_once, mlx_affine, written_as
 from workers import Figures, measure
-
-from mlxq.checkpoint.hub import locate
 
 RATES = ("decode", "prefill")
 

@@ -9,11 +9,10 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from models import LARGE, RandomModel, random_model, written_as
-from workers import measure
-
 from mlxq.checkpoint.folder import open_checkpoint
 from mlxq.formats.registry import read_contents
+from models import LARGE, RandomModel, random_model, written_as
+from workers import measure
 
 STEP_WINDOW = 512
 

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import mlx.core as mx
-from models import LARGE, SMALL, exl3_shapes_of, mlx_affine, written_as
-from workers import measure
 
 import mlxq
+from models import LARGE, SMALL, exl3_shapes_of, mlx_affine, written_as
+from workers import measure
 
 ROUNDS = 3
 # English that no model here was trained on.

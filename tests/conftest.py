@@ -1,11 +1,11 @@
 import sys
 
-import metal_emulator
 import mlx.core as mx
 import pytest
-from support.tools import HAS_GPU
 
+import metal_emulator
 from mlxq.backends.metal import check
+from support.tools import HAS_GPU
 
 GIB = 1 << 30
 

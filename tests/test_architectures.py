@@ -8,7 +8,6 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures.weights import TOKENS, random_weights
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.models import phi3small
@@ -16,6 +15,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 from safetensors.numpy import save_file
 
 import mlxq
+from architectures.weights import TOKENS, random_weights
 from mlxq.errors import CheckpointError, UnsupportedError
 
 STORED = Path(__file__).parent / "architectures" / "stored"

@@ -7,9 +7,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import models
-from support.folders import model_of
-from support.tools import HAS_GPU
 
 import mlxq
 from mlxq.backends.base import Use
@@ -18,6 +15,9 @@ from mlxq.backends.reference import ReferenceBackend
 from mlxq.bench import samples, timing
 from mlxq.bench.traffic import traffic_of
 from mlxq.cli import main
+from support import models
+from support.folders import model_of
+from support.tools import HAS_GPU
 
 WIDTH, BUFFER_BYTES = 128, 1 << 14
 

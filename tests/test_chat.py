@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
-from support.folders import copy_of, model_of
-from support.scripted import CUE, END, TEMPLATE, scripted_model, thinker
-from support.server import wait_until
 
 import mlxq
 from mlxq.engine import batch, prefill
+from support.folders import copy_of, model_of
+from support.scripted import CUE, END, TEMPLATE, scripted_model, thinker
+from support.server import wait_until
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 8
 

@@ -7,11 +7,11 @@ import re
 
 import pexpect
 from rich.console import Console
+
+from mlxq.cli.chat_screen import LiveReply
 from support.scripted import CUE, scripted_model, thinker
 from support.server import PATIENCE
 from support.tools import mlxq_command, run_mlxq
-
-from mlxq.cli.chat_screen import LiveReply
 
 SETS_TITLE = "\x1b]0;title\x07"
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
-from support.folders import SUPPORTED, expected_of, logits, model_of, relative_error
 
 import mlxq
+from support.folders import SUPPORTED, expected_of, logits, model_of, relative_error
 
 
 @pytest.mark.parametrize("name", SUPPORTED)

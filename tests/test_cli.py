@@ -11,13 +11,13 @@ import mlx_lm
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support.folders import copy_of, edit_json, edit_tensors, model_of
-from support.models import float_model, write_model
-from support.tools import mlxq_command, run_mlxq
 
 from mlxq.cli import main
 from mlxq.writers.quantize import WRITERS
 from mlxq.writers.settings import CHOICES
+from support.folders import copy_of, edit_json, edit_tensors, model_of
+from support.models import float_model, write_model
+from support.tools import mlxq_command, run_mlxq
 
 SHARD = "model-00001.safetensors"
 

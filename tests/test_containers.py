@@ -8,14 +8,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
-from support import folders
-from support.folders import assert_same_logits, copy_of, edit_json, edit_tensors, write_container
 from tokenizers import Tokenizer
 
 import mlxq
 from mlxq.checkpoint.safetensors import read_header
 from mlxq.checkpoint.shards import read_tensors
 from mlxq.writers import shards
+from support import folders
+from support.folders import assert_same_logits, copy_of, edit_json, edit_tensors, write_container
 
 NAME, SHARD, INDEX = "jq4-granite", "model-00001.safetensors", "model.safetensors.index.json"
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"

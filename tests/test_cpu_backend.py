@@ -13,16 +13,16 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.models.gated_delta import gated_delta_ops
-from support import cross, weights
-from support.folders import BF16, assert_same_logits, model_of, relative_error
-from support.models import float_model, write_model
-from support.tools import run_mlxq
 
 import mlxq
 from mlxq.backends.cpu import build, eager, native
 from mlxq.backends.cpu.operations import Operations
 from mlxq.backends.cpu.products import NativeProduct
 from mlxq.errors import BackendError
+from support import cross, weights
+from support.folders import BF16, assert_same_logits, model_of, relative_error
+from support.models import float_model, write_model
+from support.tools import run_mlxq
 
 IS_LINUX = sys.platform == "linux"
 HAS_AVX2 = IS_LINUX and " avx2 " in Path("/proc/cpuinfo").read_text()

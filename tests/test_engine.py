@@ -8,9 +8,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
-from support.folders import model_of
-from support.server import PATIENCE
-from test_architectures import STORED, Case
 
 import mlxq
 from mlxq.backends import device
@@ -20,6 +17,9 @@ from mlxq.engine.prefixes import PrefixCache
 from mlxq.engine.request import Request
 from mlxq.errors import GenerationError, InsufficientMemoryError
 from mlxq.runtime.options import Options
+from support.folders import model_of
+from support.server import PATIENCE
+from test_architectures import STORED, Case
 
 TOLERANCE = 2e-4
 # mlx-lm has no batch form of a chunked cache.

@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import pytest
+
 from support.scripted import thinker
 from support.tools import ROOT
 

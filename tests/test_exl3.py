@@ -5,6 +5,11 @@ import hashlib
 import mlx.core as mx
 import numpy as np
 import pytest
+
+import mlxq
+from mlxq.backends.base import Use
+from mlxq.backends.selection import select_backend
+from mlxq.schemes.trellis import TrellisRows, codebook_values
 from support import packing, weights
 from support.folders import (
     assert_same_logits,
@@ -15,11 +20,6 @@ from support.folders import (
     model_of,
 )
 from support.models import assert_runs_like, float_model, write_model
-
-import mlxq
-from mlxq.backends.base import Use
-from mlxq.backends.selection import select_backend
-from mlxq.schemes.trellis import TrellisRows, codebook_values
 
 PADDED, Q_PROJ = "exl3-llama-3inst-padded", "model.layers.0.self_attn.q_proj"
 CODEBOOKS = {"3inst": "ad88de2dcff5bb05", "mcg": "95383563929baa9d", "mul1": "bc48d02cb1c14939"}

@@ -9,14 +9,14 @@ import re
 import mlx.core as mx
 import numpy as np
 import pytest
-from architectures.weights import TOKENS
-from support.folders import relative_error
-from test_architectures import Case
-from test_exl3 import random_linear
 
+from architectures.weights import TOKENS
 from mlxq.errors import CheckpointError
 from mlxq.model.layers import PackedLayer
 from mlxq.schemes.trellis import Trellis
+from support.folders import relative_error
+from test_architectures import Case
+from test_exl3 import random_linear
 
 QUANTIZED = re.compile(
     r"(\.([qkvog]|gate|up|down|out)_proj|\.in_proj_(qkv|qkvz|z)|\.w[123]|lm_head"

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.sample_utils import make_logits_processors
-from support.folders import edit_json, edit_tensors, model_of
-from support.models import IDS, float_model, write_model
 
 import mlxq
 from mlxq.runtime import decoding
 from mlxq.runtime.options import Options
 from mlxq.runtime.sampling import Sampler
 from mlxq.runtime.stops import StopFilter
+from support.folders import edit_json, edit_tensors, model_of
+from support.models import IDS, float_model, write_model
 
 PROMPT = "The quick brown fox"
 

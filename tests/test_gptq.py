@@ -7,6 +7,12 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+
+import mlxq
+from mlxq.model import reading
+from mlxq.writers.autoround import quantize_groups
+from mlxq.writers.quantize import quantize
+from mlxq.writers.settings import Override, Settings
 from support.folders import (
     BF16,
     assert_same_logits,
@@ -20,12 +26,6 @@ from support.folders import (
 )
 from support.models import ARCHITECTURES, IDS, assert_runs_like, float_model, write_model
 from support.packing import pack_stream
-
-import mlxq
-from mlxq.model import reading
-from mlxq.writers.autoround import quantize_groups
-from mlxq.writers.quantize import quantize
-from mlxq.writers.settings import Override, Settings
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 UP_PROJ = "model.layers.0.mlp.up_proj"

@@ -6,14 +6,14 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.folders import BF16, Q4, copy_of, edit_tensors, model_of, read_tensors, write_tensors
-from support.models import ARCHITECTURES, assert_runs_like, float_model, write_model
-from support.tools import folder_from, run_mlxq
 
 import mlxq
 from mlxq.writers import jq4
 from mlxq.writers.quantize import quantize
 from mlxq.writers.settings import Settings
+from support.folders import BF16, Q4, copy_of, edit_tensors, model_of, read_tensors, write_tensors
+from support.models import ARCHITECTURES, assert_runs_like, float_model, write_model
+from support.tools import folder_from, run_mlxq
 
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
 BLOCK = np.zeros((1, 32), np.float32)

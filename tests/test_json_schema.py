@@ -6,10 +6,10 @@ import jsonschema
 import llguidance.hf
 import pytest
 from click.testing import CliRunner
-from support.folders import model_of
 
 import mlxq
 from mlxq.cli.generate import generate
+from support.folders import model_of
 
 SCHEMA = {
     "type": "object",

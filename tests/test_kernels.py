@@ -6,16 +6,16 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import packing, weights
-from support.folders import BF16
-from support.tools import folder_from
-from support.weights import DTYPES, check_everything
 
 from mlxq.backends.base import Use
 from mlxq.backends.cpu.backend import CpuBackend
 from mlxq.backends.selection import select_backend
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
+from support import packing, weights
+from support.folders import BF16
+from support.tools import folder_from
+from support.weights import DTYPES, check_everything
 
 # The inputs of the models that mlxq exists to run: Granite, DeepSeek-OCR, Llama 3, Step-3.5.
 REAL_WIDTHS = (768, 896, 1024, 1280, 1792, 2048, 3072, 4096, 6848, 11264, 12288, 14336)

@@ -6,9 +6,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
-from support import weights
-from support.folders import BF16, SUPPORTED, assert_same_logits, model_of
-from support.tools import HAS_GPU
 
 import mlxq
 from mlxq.backends.base import Use
@@ -17,6 +14,9 @@ from mlxq.backends.metal.backend import MetalBackend
 from mlxq.backends.metal.builtin import QuantizedProduct
 from mlxq.backends.metal.chunked import ChunkedProduct
 from mlxq.errors import BackendError, InsufficientMemoryError
+from support import weights
+from support.folders import BF16, SUPPORTED, assert_same_logits, model_of
+from support.tools import HAS_GPU
 
 
 @pytest.fixture

@@ -7,18 +7,18 @@ import sys
 
 import mlx.core as mx
 import pytest
-from metal_emulator import metal_kernel
 from mlx_lm.models.switch_layers import SwitchGLU
-from support import weights
-from support.folders import model_of
-from support.tools import ROOT
 
 import mlxq
+from metal_emulator import metal_kernel
 from mlxq.backends.base import Use
 from mlxq.backends.metal import check, kernels
 from mlxq.backends.metal.backend import MetalBackend, our_product
 from mlxq.bench import samples
 from mlxq.model.layers import PackedLayer
+from support import weights
+from support.folders import model_of
+from support.tools import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator runs on Linux")
 

@@ -4,10 +4,10 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from support.folders import BF16, edit_json, edit_tensors, logits, relative_error
-from support.models import ARCHITECTURES, IDS, assert_runs_like, float_model, write_model
 
 import mlxq
+from support.folders import BF16, edit_json, edit_tensors, logits, relative_error
+from support.models import ARCHITECTURES, IDS, assert_runs_like, float_model, write_model
 
 
 def converted(tmp_path, architecture, **options):

@@ -5,6 +5,11 @@ import pickle
 
 import numpy as np
 import pytest
+
+import mlxq
+from mlxq.writers.paddle import quantize_fp8, quantize_int8
+from mlxq.writers.quantize import quantize
+from mlxq.writers.settings import Settings
 from support import packing
 from support.folders import (
     BF16,
@@ -17,11 +22,6 @@ from support.folders import (
 )
 from support.models import assert_runs_like, float_model, write_model
 from test_architectures import Case
-
-import mlxq
-from mlxq.writers.paddle import quantize_fp8, quantize_int8
-from mlxq.writers.quantize import quantize
-from mlxq.writers.settings import Settings
 
 FP8, LAYER = "paddle-llama-per-tensor", "model.layers.0."
 E4M3 = np.delete(packing.e4m3_values(), [0x7F, 0xFF])

@@ -5,11 +5,11 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
-from support.folders import model_of, relative_error
-from support.models import ARCHITECTURES, IDS, float_model, write_model
 
 import mlxq
 from mlxq.backends.cpu.replay import Replayer
+from support.folders import model_of, relative_error
+from support.models import ARCHITECTURES, IDS, float_model, write_model
 
 
 @pytest.fixture

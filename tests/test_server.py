@@ -17,13 +17,13 @@ import pydantic
 import pytest
 import tokenizers
 from click.testing import CliRunner
+
+import mlxq
+from mlxq.cli.serve import serve
 from support.folders import CHECKPOINTS, model_of
 from support.scripted import CUE, END, call_text, scripted_model, thinker
 from support.server import serving, wait_until
 from support.tools import ROOT, require
-
-import mlxq
-from mlxq.cli.serve import serve
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

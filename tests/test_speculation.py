@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from mlx_lm.sample_utils import make_logits_processors
-from support.folders import edit_json
-from support.models import IDS, float_model, write_model
 
 import mlxq
 from mlxq.cli import main
 from mlxq.runtime import decoding
 from mlxq.runtime.drafts import LookupDrafter
+from support.folders import edit_json
+from support.models import IDS, float_model, write_model
 
 COUNT = 40
 LETTERS = range(70, 76)

@@ -5,8 +5,6 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
-from support import weights
-from support.folders import model_of
 
 import mlxq
 from mlxq.backends.base import Use
@@ -21,6 +19,8 @@ from mlxq.bench.text import as_text
 from mlxq.bench.timing import Timer
 from mlxq.errors import OutputError
 from mlxq.model.info import info_of
+from support import weights
+from support.folders import model_of
 
 FAST = Launch(simd_groups=8, outputs=8, most_fused_rows=16)
 

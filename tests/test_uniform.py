@@ -2,6 +2,11 @@
 
 import numpy as np
 import pytest
+
+import mlxq
+from mlxq.writers import uniform
+from mlxq.writers.quantize import quantize
+from mlxq.writers.settings import Settings
 from support.folders import (
     assert_same_logits,
     copy_of,
@@ -12,11 +17,6 @@ from support.folders import (
     relative_error,
 )
 from support.models import IDS, assert_runs_like, float_model, write_model
-
-import mlxq
-from mlxq.writers import uniform
-from mlxq.writers.quantize import quantize
-from mlxq.writers.settings import Settings
 
 NAME, LAYER = "uniform-llama", "model.layers.0.mlp.up_proj"
 
