@@ -22,6 +22,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"tag": {"enum": ["a", None, 1.5]}},
 }
+CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,8 @@ def test_a_tokenizer_that_llguidance_cannot_read_is_listed_for_it(monkeypatch):
         ({"json_schema": {"type": "text"}}, "cannot be enforced"),
         ({"json_schema": {"$ref": "#/missing"}}, "cannot be enforced"),
         ({"json_schema": {"const": {1, 2}}}, "is not JSON"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "too many different"),
+        ({"json_schema": {"const": "a" * 10**6}}, "Shorten it"),
         ({"json_schema": "{}"}, "as a dict"),
         ({"json_schema": {}, "prompt_lookup": True}, "speculation"),
     ],

@@ -18,6 +18,10 @@ from mlxq.runtime.vocabulary import Vocabulary
 # Given free whitespace, a weak model writes blank lines until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# llguidance compiles by recursion, and a stack overflow ends the process. It also takes some
+# hundreds of bytes for each character, before its own limits apply.
+_DEEPEST_REFERENCES = 1000
+_LONGEST_GRAMMAR = 1_000_000
 
 _tokenizers: weakref.WeakKeyDictionary[Any, llguidance.LLTokenizer] = weakref.WeakKeyDictionary()
 _tokenizers_lock = threading.Lock()
@@ -78,14 +82,36 @@ def warn_of_incomplete_json() -> None:
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(
             f"The JSON schema is not JSON: {brief(error)}. Give it as plain dicts and lists."
         ) from error
+    if _reference_depth(schema) > _DEEPEST_REFERENCES:
+        raise ArgumentError("The JSON schema has too many different $refs. Use fewer.")
+    return f"%json {text}"
+
+
+def _reference_depth(schema: Mapping[str, Any]) -> int:
+    """The deepest nesting that a chain of references can reach, meeting each target once."""
+    depths: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        node, depth, scope = pending.pop()
+        if isinstance(node, Mapping):
+            if isinstance(node.get("$id", node.get("id")), str):  # references are relative to it
+                scope = id(node)
+            if isinstance(target := node.get("$ref"), str):
+                depths[scope, target] = max(depth, depths.get((scope, target), 0))
+            node = list(node.values())
+        if isinstance(node, list | tuple):
+            pending += [(x, depth + 1, scope) for x in node if isinstance(x, dict | list | tuple)]
+    return sum(depths.values())
 
 
 def _compiled(tokenizer: upstream.TokenizerWrapper, lark: str) -> Constraint:
+    if len(lark) > _LONGEST_GRAMMAR:
+        raise ArgumentError(f"The JSON schema is over {_LONGEST_GRAMMAR:,} bytes. Shorten it.")
     matcher = llguidance.LLMatcher(_guide(tokenizer), lark, log_level=0, limits=_LIMITS)
     if matcher.is_error():
         raise ArgumentError(
