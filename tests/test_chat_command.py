@@ -97,3 +97,11 @@ def test_streamed_markdown_loses_and_repeats_nothing():
     view.finish()
     words = "Use List<int>. Or &#x202e; 1 one 2 two a b x (http://y) end"
     assert re.sub(r"\s+", " ", console.file.getvalue()).strip() == words
+
+
+def test_an_escape_sequence_in_an_address_is_shown_as_text():
+    console = Console(file=io.StringIO(), width=80)
+    view = LiveReply(console)
+    view.add("", "<http://a/%1b%5b2J%c2%9b>")
+    view.finish()
+    assert console.file.getvalue().startswith(r"http://a/\x1b[2J\x9b")

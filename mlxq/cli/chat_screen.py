@@ -174,7 +174,8 @@ class _Block:
         if lines and not any(segment.text for segment in lines[0]):
             del lines[0]  # rich puts a gap of its own before some blocks
         for line in [[], *lines] if self._has_gap else lines:
-            yield from line
+            # Again, because the parser decodes an address such as <http://a/%1b>.
+            yield from (Segment(printable(segment.text), segment.style) for segment in line)
             yield Segment.line()
 
 
