@@ -261,6 +261,8 @@ def test_no_url_is_fetched(server):
         (TEXT, {"prompt": []}, "empty"),
         (TEXT, {"prompt": [384]}, "outside the model's vocabulary"),
         (TEXT, {"prompt": [5] * 2049}, "context_length_exceeded"),
+        (TEXT, {"prompt": "a " * 40_000}, "over 4,096 tokens"),
+        (CHAT, {"messages": [{"role": "user", "content": "a " * 40_000}]}, "over 4,096 tokens"),
         (TEXT, {"prompt": 5}, "'param': 'prompt'"),
         (TEXT, {"prompt": "a", "suffix": "b"}, "unsupported_parameter"),
         (TEXT, {"prompt": "a", "echo": True, "logprobs": 1}, "unsupported_parameter"),

@@ -14,7 +14,7 @@ from mlxq.engine.request import Request
 from mlxq.errors import ArgumentError, brief
 from mlxq.runtime.grammar import Constraint, call_constraint, schema_constraint
 from mlxq.runtime.options import Options
-from mlxq.runtime.prompts import Message, prompt_tokens, require_unicode
+from mlxq.runtime.prompts import Message, prompt_tokens, require_near_context, require_unicode
 from mlxq.upstream import TokenizerWrapper
 
 # gpt-oss writes its reasoning and its answer as two messages of one turn.
@@ -58,6 +58,7 @@ class Conversation:
 
     def request(self, options: Options) -> Request:
         tokenizer = self.engine.tokenizer
+        require_near_context(self.text, tokenizer, self.engine.info)
         prompt = prompt_tokens(self.tokens, tokenizer, self.engine.info)
         syntax, constraint = _reasoning_syntax(tokenizer, self.text), None
         if self.tools:

@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.errors import ArgumentError, CheckpointError, ContextError
-from mlxq.model.info import info_of
+from mlxq.model.info import ModelInfo, info_of
 from mlxq.model.towers import towers_of
-from mlxq.runtime.prompts import Prompt, prompt_tokens, require_unicode
+from mlxq.runtime.prompts import Prompt, prompt_tokens, require_near_context
 from mlxq.upstream import TokenizerWrapper
 from mlxq.vision.base import Conversation, Views
 from mlxq.vision.upstream import require_extra
@@ -39,7 +39,7 @@ class ImagePrompt:
                 "Copy the tokenizer's files from the original model."
             )
         first, *rest = family.text_around_images(
-            _conversation(prompt), len(images), tokenizer, towers.config
+            _conversation(prompt, tokenizer, info), len(images), tokenizer, towers.config
         )
         tokens = first
         self._placed: list[tuple[int, Views]] = []
@@ -98,12 +98,12 @@ def embed_prompt(
     return mx.array(prepared.tokens), prepared.embeddings()
 
 
-def _conversation(prompt: Any) -> Conversation:
+def _conversation(prompt: Any, tokenizer: TokenizerWrapper, info: ModelInfo) -> Conversation:
     if isinstance(prompt, str):
-        require_unicode(prompt)
+        require_near_context(prompt, tokenizer, info)
         return prompt
     if not (isinstance(prompt, Sequence) and all(isinstance(item, Mapping) for item in prompt)):
         raise ArgumentError("With images, the prompt must be text or a list of messages.")
-    for message in prompt:
-        require_unicode(str(message.get("content")))
+    text = "".join(str(message.get("content")) for message in prompt)
+    require_near_context(text, tokenizer, info)
     return prompt

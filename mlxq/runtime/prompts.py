@@ -14,10 +14,14 @@ from mlxq.upstream import TokenizerWrapper
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int] | mx.array
 
+# Tokenizing takes some 200 bytes for each character, so long text is first counted in pieces.
+_PIECE = 1 << 16
+
 
 def prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper, info: ModelInfo) -> list[int]:
     items: Any = prompt.tolist() if isinstance(prompt, mx.array | np.ndarray) else prompt
     if isinstance(items, str):
+        require_near_context(items, tokenizer, info)
         tokens = _encode(items, tokenizer)
     elif isinstance(items, Sequence) and all(isinstance(i, numbers.Integral) for i in items):
         tokens = [int(item) for item in items]
@@ -43,7 +47,6 @@ def prompt_tokens(prompt: Prompt, tokenizer: TokenizerWrapper, info: ModelInfo) 
 
 
 def _encode(text: str, tokenizer: TokenizerWrapper) -> list[int]:
-    require_unicode(text)
     # Text that has been through a template already begins with the start token.
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     return list(tokenizer.encode(text, add_special_tokens=not has_start))
@@ -65,8 +68,23 @@ def _render(messages: Sequence[Message], tokenizer: TokenizerWrapper, info: Mode
             f"The chat template of {info.name} rejects these messages: {brief(error)}. "
             "Change them, or give plain text (--ignore-chat-template)."
         ) from error
-    require_unicode(text)
+    require_near_context(text, tokenizer, info)
     return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def require_near_context(text: str, tokenizer: TokenizerWrapper, info: ModelInfo) -> None:
+    """Refuses text that is not Unicode or is far too long, without tokenizing all of it."""
+    require_unicode(text)
+    if not info.context_length or len(text) <= max(_PIECE, 8 * info.context_length):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        count += len(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
+        if count > 2 * info.context_length:  # more than cutting it into pieces could explain
+            raise ContextError(
+                f"The prompt has over {2 * info.context_length:,} tokens, and the context of "
+                f"{info.name} holds {info.context_length:,}. Shorten the prompt."
+            )
 
 
 def require_unicode(text: str) -> None:

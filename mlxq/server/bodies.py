@@ -76,10 +76,10 @@ class PastCall(_Object):
 
 class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] = []
+    tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
 
 
