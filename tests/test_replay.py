@@ -1,5 +1,8 @@
 """One-token steps on the CPU, where a layer's recorded kernel calls stand in for its code."""
 
+import gc
+import weakref
+
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -62,3 +65,12 @@ def test_a_changed_layer_is_recorded_again(tmp_path):
         model.layers[0].input_layernorm.weight = mx.full(128, 2.0)
         model.layers[0].self_attn.scale = 0.5
     assert relative_error(*map(stepwise, models)) < 1e-5
+
+
+def test_a_model_that_has_run_is_freed_without_the_collector():
+    model = mlxq.load(model_of("jq4-granite"), backend="cpu")[0]
+    stepwise(model)
+    gc.collect()
+    part = weakref.ref(model.layers[0].mlp.down_proj)
+    del model
+    assert part() is None

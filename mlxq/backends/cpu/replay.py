@@ -78,7 +78,13 @@ class Replayer:
         same = len(parts) == len(known) and all(a is b for a, b in zip(parts, known, strict=True))
         if shape != x.shape or not same:
             self._recorded = (x.shape, parts, self._record(layer, x, cache, args, kwargs))
+            # The layer's class holds this object, and a class outlives its last instance until
+            # the collector runs. The weights must not.
+            self._layer = weakref.ref(layer, self._forget)
         self._last_cache = weakref.ref(cache)
+
+    def _forget(self, _: object) -> None:
+        self._recorded = ((), [], [])
 
     def _record(
         self,
