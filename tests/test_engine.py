@@ -187,14 +187,40 @@ def test_a_quantized_cache_runs_beside_plain_ones(pair):
     assert [delta.logprobs.token for delta in rounded] == [chunk.token for chunk in alone]
 
 
-def test_a_prompt_whose_cache_cannot_fit_is_refused_before_it_grows(pair, monkeypatch):
+def engine_with_room(pair, monkeypatch, count):
+    """On a machine that holds the KV cache of `count` tokens."""
     args = pair[0].args
     width = args.hidden_size // args.num_attention_heads * args.num_key_value_heads
     gc.collect()
-    room = mx.get_active_memory() + 1200 * args.num_hidden_layers * 2 * width * 4
+    room = mx.get_active_memory() + count * args.num_hidden_layers * 2 * width * 4
     monkeypatch.setattr(device, "gpu_working_set", lambda: None)
     monkeypatch.setattr(device, "host_memory", lambda: room)
-    engine = Engine(*pair)
+    return Engine(*pair)
+
+
+def test_a_prompt_whose_cache_cannot_fit_is_refused_before_it_grows(pair, monkeypatch):
+    engine = engine_with_room(pair, monkeypatch, 1200)
     ((error,),) = run(engine, [request(tokens(2000), 2)])
     assert isinstance(error, InsufficientMemoryError) and "shorter prompt" in str(error)
     assert run(engine, [request(tokens(20), 2)])[0][-1].finish_reason == "length"
+
+
+def test_choices_wait_for_the_memory_that_their_caches_need(pair, monkeypatch, widths):
+    engine = engine_with_room(pair, monkeypatch, 8000)
+    (deltas,) = run(engine, [request(tokens(1000), 3, choices=16)])
+    assert [delta.finish_reason for delta in deltas].count("length") == 16
+    assert 1 < max(widths) < 8
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_bits": 8, "kv_group_size": 32}])
+def test_a_short_shared_start_does_not_cost_what_its_long_prompt_did(pair, monkeypatch, options):
+    engine, prefixes = engine_with_room(pair, monkeypatch, 8000), PrefixCache(1 << 30)
+
+    def cached(rest):
+        asked = request([3] * 5 + rest, 2, options=options)
+        return run(engine, [asked], prefixes)[0][-1].cached_tokens
+
+    cached([4] * 1500)
+    long = prefixes.nbytes
+    assert cached([5]) == 5 and prefixes.nbytes < 1.3 * long
+    assert cached([6] * 1500) == 5 and prefixes.nbytes > 2 * long

@@ -8,7 +8,7 @@ import mlx.nn as nn
 from mlxq import upstream
 from mlxq.engine.choice import Choice
 from mlxq.engine.prefill import run_model
-from mlxq.engine.prefixes import Caches, fork
+from mlxq.engine.prefixes import Caches, fork, size_of
 
 # Every row is padded to the longest. Beyond this many tokens, padding may not outweigh the rest.
 _FREE_PADDING = 4096
@@ -30,6 +30,11 @@ class Batch:
             return False  # mlx-lm has no batch form of a quantized cache
         lengths = [member.length for member in members]
         return len(lengths) * max(lengths) - sum(lengths) <= max(sum(lengths), _FREE_PADDING)
+
+    def growth(self, caches: Caches) -> int:
+        """The bytes that another row would add, with the padding that it needs or causes."""
+        held, rows = size_of(self.caches), len(self.choices)
+        return (rows + 1) * max(held // rows, size_of(caches)) - held
 
     def add(self, choice: Choice, caches: Caches) -> None:
         self.choices.append(choice)

@@ -19,7 +19,7 @@ from mlxq.engine.batch import Batch, batches_faithfully
 from mlxq.engine.choice import Choice
 from mlxq.engine.job import Job
 from mlxq.engine.prefill import Prefill
-from mlxq.engine.prefixes import Caches, PrefixCache, can_be_trimmed, fork
+from mlxq.engine.prefixes import Caches, PrefixCache, can_be_trimmed, fork, size_of
 from mlxq.engine.request import Deliver, Delta, Request
 from mlxq.errors import InsufficientMemoryError
 from mlxq.model.info import info_of
@@ -99,9 +99,15 @@ class Engine:
 
     def _admit(self) -> None:
         budget = _SHARED_PREFILL_STEP if self._batches else PREFILL_STEP
+        promised = 0  # a choice's copy of its prompt's caches is made only by its first step
         while len(self._running) < self._concurrency:
             if self._ready:
-                self._join(*self._ready.popleft())
+                choice, caches = self._ready[0]
+                batch = self._batch_for(choice)
+                promised += batch.growth(caches) if batch else size_of(caches)
+                if self._batches and not self._makes_room(choice.job, 2 * promised):
+                    return  # until a running reply ends; twice, since growing copies a batch
+                self._join(batch, *self._ready.popleft())
             elif budget > 0 and (self._prefill or self._waiting):
                 job = self._prefill.job if self._prefill else self._waiting.popleft()
                 with self._failing(job):
@@ -135,9 +141,12 @@ class Engine:
                     self._ready.append((choice, fork(prefill.caches)))
         return count
 
-    def _join(self, choice: Choice, caches: Caches) -> None:
+    def _batch_for(self, choice: Choice) -> Batch | None:
         batch = next((batch for batch in self._batches if batch.suits(choice)), None)
-        if batch and self.can_batch:
+        return batch if batch and self.can_batch else None
+
+    def _join(self, batch: Batch | None, choice: Choice, caches: Caches) -> None:
+        if batch:
             with self._failing(choice.job, *(member.job for member in batch.choices)):
                 batch.add(choice, caches)
         else:
@@ -214,11 +223,14 @@ class Engine:
         for job in released:
             job.released.set()
 
+    def _makes_room(self, job: Job, growth: int) -> bool:
+        if growth >= self.free_memory:
+            job.prefixes.clear()
+        return growth < self.free_memory
+
     def _require_memory(self, job: Job, growth: int) -> None:
-        if growth < self.free_memory:
-            return
-        job.prefixes.clear()
-        if (needed := mx.get_active_memory() + growth) >= self._memory:
+        if not self._makes_room(job, growth):
+            needed = mx.get_active_memory() + growth
             raise InsufficientMemoryError(
                 f"{self.info.name} and its KV caches need {needed / 1e9:.2f} GB, more than the "
                 f"{self._memory / 1e9:.2f} GB that it may use on this machine. "

@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 from mlxq import upstream
 from mlxq.engine.job import Job
-from mlxq.engine.prefixes import Caches, Match, can_be_trimmed, keeps_every_token, layers
+from mlxq.engine.prefixes import Caches, Match, can_be_trimmed, capacity, keeps_every_token, layers
 from mlxq.errors import ArgumentError, brief
 from mlxq.model.info import info_of
 from mlxq.runtime.caches import quantize_caches
@@ -64,10 +64,11 @@ class Prefill:
     @property
     def bytes_to_come(self) -> int:
         """What the rest of the prompt adds to the caches, judged by what they hold so far."""
-        grown = sum(cache.nbytes for cache in layers(self.caches) if keeps_every_token(cache))
-        # The first allocation has room for more tokens than a short start fills.
-        held = max(self.position, upstream.KVCache.step)
-        return int(grown * max(self._last - held, 0) / held)
+        return sum(
+            cache.nbytes * max(self._last - capacity(cache), 0) // capacity(cache)
+            for cache in layers(self.caches)
+            if keeps_every_token(cache) and cache.keys is not None
+        )
 
     def _read(self, stop: int) -> mx.array:
         request, start, self.position = self.job.request, self.position, stop

@@ -74,13 +74,16 @@ class PrefixCache:
             if self.is_shared or not best.can_be_trimmed:
                 self._entries.append(best)
         caches = fork(best.caches)
-        if length < len(best.tokens):
-            for cache in caches:
-                cache.trim(len(best.tokens) - length)
+        if surplus := len(best.tokens) - length:
+            for cache in layers(caches):
+                cache.trim(surplus)
+                # Or a short prompt would copy, and then keep, all the room of a long one.
+                if cache.keys is not None and capacity(cache) > length + 2 * cache.step:
+                    cache.keys, cache.values = cache.keys_and_values()
         return Match(caches, length, most_shared)
 
     def keep(self, owner: Hashable, tokens: Sequence[int], caches: Caches) -> None:
-        nbytes = sum(cache.nbytes for cache in caches)
+        nbytes = size_of(caches)
         if not tokens or (self._budget is not None and nbytes > self._budget):
             return
         caches = fork(caches)
@@ -119,6 +122,16 @@ def fork(caches: Caches) -> Caches:
 def layers(caches: Sequence[Any]) -> Iterator[Any]:
     for cache in caches:
         yield from layers(cache.caches) if isinstance(cache, upstream.CacheList) else [cache]
+
+
+def size_of(caches: Caches) -> int:
+    return sum(cache.nbytes for cache in caches)
+
+
+def capacity(cache: Any) -> int:
+    """How many tokens a plain or quantized KV cache has room for."""
+    keys = cache.keys if isinstance(cache.keys, mx.array) else cache.keys[0]
+    return int(keys.shape[-2])
 
 
 def keeps_every_token(cache: Any) -> bool:
