@@ -29,15 +29,18 @@ class Row:
     peer: str  # a GGUF type, or "mlx-lm" on our own files
     model: str = LARGE
     prompt: int = 256
+    rounds: int = 3
 
 
 ROWS = {
-    "4bit": Row("1.7B, 4 bits", lambda: mlx_affine(LARGE, 4), "Q4_0"),
+    "4bit": Row("1.7B, 4 bits", lambda: mlx_affine(LARGE, 4), "Q4_0", rounds=7),
     "8bit": Row("1.7B, 8 bits", lambda: mlx_affine(LARGE, 8), "Q8_0"),
     "fp8": Row("1.7B, FP8", lambda: written_as(LARGE, "paddle-fp8"), "Q8_0"),
     "exl3": Row("1.7B, EXL3 4 bits", lambda: exl3_shapes_of(LARGE), "Q4_0"),
     "small": Row("135M, 4 bits", lambda: mlx_affine(SMALL, 4), "Q4_0", SMALL),
-    "deep": Row("1.7B, 4 bits, 2,560 tokens", lambda: mlx_affine(LARGE, 4), "Q4_0", prompt=2560),
+    "deep": Row(
+        "1.7B, 4 bits, 2,560 tokens", lambda: mlx_affine(LARGE, 4), "Q4_0", prompt=2560, rounds=1
+    ),
     "mlx-lm": Row("1.7B, 4 bits, 4 tokens", lambda: mlx_affine(LARGE, 4), "mlx-lm", prompt=4),
 }
 
@@ -87,7 +90,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 7 for 4bit, 1 for deep, else 3")
     parser.add_argument("--llama-python", default="", help="the Python that has llama-cpp-python")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
@@ -95,7 +98,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     ratios = {}
     for row in (ROWS[name] for name in arguments.rows):
-        ours, peer = run_row(row, arguments.rounds, arguments.llama_python)
+        ours, peer = run_row(row, arguments.rounds or row.rounds, arguments.llama_python)
         cells = [f"{ours[r]:.4g} | {peer[r]:.4g} | **{ours[r] / peer[r]:.2f}**" for r in RATES]
         print(f"| {row.title} | {row.peer} | {' | '.join(cells)} |", flush=True)
         if row.peer != "mlx-lm":

@@ -28,7 +28,9 @@ IS_LINUX = sys.platform == "linux"
 HAS_AVX2 = IS_LINUX and " avx2 " in Path("/proc/cpuinfo").read_text()
 TARGETS = ["native", "ctypes", "-DPORTABLE", *["-march=haswell"] * HAS_AVX2]
 if IS_LINUX:
-    TARGETS += [f"qemu {flag}" for flag in cross.FLAGS[cross.OTHER]]
+    TARGETS.append(f"qemu {cross.FLAGS[cross.OTHER]}")
+# Only integer products differ on an Arm processor that has no dot product instructions.
+ALSO_OLDER_ARM = TARGETS + ["qemu -march=armv8-a"] * (IS_LINUX and cross.OTHER == "aarch64")
 
 
 @pytest.fixture(params=TARGETS)
@@ -59,6 +61,7 @@ def assert_close(result, expected, dtype=mx.float32):
     assert relative_error(result.astype(mx.float32), expected) < weights.TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("kernels", ALSO_OLDER_ARM, indirect=True)
 @pytest.mark.parametrize(("bits", "group"), [(3, 16), (4, 32), (6, 32), (8, 32)])
 def test_affine_products(kernels, bits, group):
     make = functools.partial(weights.affine, bits, 67, 352, group)
@@ -66,6 +69,7 @@ def test_affine_products(kernels, bits, group):
     weights.check_everything(backend_on(kernels, may_round=True), make, tolerance=5e-3)
 
 
+@pytest.mark.parametrize("kernels", ALSO_OLDER_ARM, indirect=True)
 def test_extreme_codes_do_not_saturate(kernels):
     for bits in (4, 6, 8):
         for code in (0, 2**bits - 1):

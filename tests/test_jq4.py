@@ -89,7 +89,7 @@ def test_stacked_experts_with_scales_in_another_shard(tmp_path, backend):
     folder = write_model(tmp_path / "model", config, tensors)
     write_tensors(folder / "model-00002-of-00002.safetensors", scales)
     model = assert_runs_like(folder, config, decoded, backend)
-    assert "codes" in model.layers[0].block_sparse_moe.switch_mlp.up_proj
+    assert "codes" in model.layers[0].block_sparse_moe.switch_mlp.down_proj
 
 
 @pytest.mark.parametrize(

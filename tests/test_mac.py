@@ -76,11 +76,12 @@ def test_mlx_kernels_are_chosen_only_where_they_are_exact(mac, options, dtype, e
 
 
 def test_the_metal_backend_always_uses_our_kernels(mac, dispatches):
-    for backend, count in (("metal", 14), ("auto", 0)):
+    """Each of the two layers has four products: q/k/v, o, gate/up and down."""
+    for backend, count in (("metal", 8), ("auto", 0)):
         model, _ = mlxq.load(model_of("jq4-granite"), backend=backend)
         dispatches.clear()
         mx.eval(model(mx.array([[1]])))
-        assert bool(dispatches) == bool(count) and len(dispatches) <= count
+        assert len(dispatches) == count
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from support.tools import ROOT, require
 
 OTHER = "aarch64" if platform.machine() == "x86_64" else "x86_64"
 COMPILER, QEMU = f"{OTHER}-linux-gnu-g++", f"qemu-{OTHER}"
-FLAGS = {"aarch64": ["-march=armv8.2-a+dotprod", "-march=armv8-a"], "x86_64": ["-march=haswell"]}
+FLAGS = {"aarch64": "-march=armv8.2-a+dotprod", "x86_64": "-march=haswell"}
 _HEADER_BYTES = 4096
 
 
