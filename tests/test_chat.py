@@ -4,6 +4,8 @@ import asyncio
 import gc
 import json
 import os
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +16,7 @@ import mlxq
 from mlxq.engine import batch, prefill
 from support.folders import copy_of, model_of
 from support.scripted import CUE, END, TEMPLATE, scripted_model, thinker
-from support.server import wait_until
+from support.server import PATIENCE, wait_until
 
 LONG = "The quick brown fox jumps over the lazy dog. " * 8
 
@@ -214,3 +216,15 @@ def test_loading_reports_steady_progress():
     stages, done, totals = zip(*calls, strict=True)
     assert set(stages) == {"load"} and len(set(totals)) == 1 and len(set(done)) > 5
     assert list(done) == sorted(done) and done[0] == 0 and done[-2] < done[-1] == totals[0]
+
+
+def test_closing_in_the_middle_of_a_reply_does_not_hang_at_exit():
+    program = (
+        "import atexit, sys, mlxq\n"
+        "model, tokenizer = mlxq.load(sys.argv[1])\n"
+        "tokenizer.eos_token_ids = []\n"
+        "atexit.register((chat := mlxq.Chat(model, tokenizer)).close)\n"
+        "next(stream := chat.stream('Hi'))\n"
+    )
+    command = [sys.executable, "-c", program, model_of("gptq-act-order")]
+    subprocess.run(command, check=True, timeout=PATIENCE)

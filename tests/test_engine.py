@@ -224,3 +224,11 @@ def test_a_short_shared_start_does_not_cost_what_its_long_prompt_did(pair, monke
     long = prefixes.nbytes
     assert cached([5]) == 5 and prefixes.nbytes < 1.3 * long
     assert cached([6] * 1500) == 5 and prefixes.nbytes > 2 * long
+
+
+def test_a_panic_does_not_end_the_engines_thread(pair):
+    def panic():
+        raise BaseException("panicked")
+
+    (error,), after = run(Engine(*pair), [request([5], 1, embed=panic), request([5], 1)])
+    assert "panicked" in str(error) and after[0].finish_reason == "length"

@@ -242,7 +242,8 @@ class Engine:
         """An error ends these jobs and no others."""
         try:
             yield
-        except Exception as error:
+        except BaseException as raised:  # a panic in a Rust library is not an Exception
+            error = raised if isinstance(raised, Exception) else RuntimeError(repr(raised))
             for job in jobs:
                 if not job.failed:
                     job.failed = True

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Hashable
 
+from mlxq.engine import worker
 from mlxq.engine.prefixes import Caches, PrefixCache
 from mlxq.engine.request import Deliver, Request
 
@@ -30,7 +31,7 @@ class Job:
 
     def wait(self) -> None:
         """Returns once the engine holds no memory for it."""
-        self.released.wait()
+        worker.wait_for(self.released)
 
     @property
     def is_wanted(self) -> bool:

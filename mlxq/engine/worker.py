@@ -37,6 +37,11 @@ class _Worker:
                 atexit.register(self._leave, self._thread)
             self._changed.notify()
 
+    def wait_for(self, event: threading.Event) -> None:
+        """For one that a step sets. No more steps come once Python has begun to exit."""
+        while not (self._leaving or event.wait(0.1)):
+            pass
+
     def _run(self) -> None:
         while True:
             with self._changed:
@@ -64,4 +69,5 @@ class _Worker:
         thread.join()
 
 
-wake = _Worker().wake
+_worker = _Worker()
+wake, wait_for = _worker.wake, _worker.wait_for
