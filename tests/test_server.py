@@ -358,12 +358,13 @@ def test_a_disconnect_cancels_its_request(server, stream):
 
 def test_a_full_queue_and_then_sigterm(tmp_path):
     endless_model(tmp_path / "endless")
-    flags = ["--model", "endless", "--max-requests", "2", "--decode-concurrency", "1"]
+    flags = ["--model", "endless", "--max-requests", "3", "--decode-concurrency", "1"]
     with serving(tmp_path, *flags) as server, ThreadPoolExecutor() as pool:
         running = chat(server, "any name", max_tokens=None, stream=True)
         assert next(running).model == "endless"
         waiting = pool.submit(chat, server)
-        wait_until(lambda: server.health()["requests"] == 2)
+        uploading = server.send("POST", CHAT, b"{", Content_Length="9")
+        wait_until(lambda: server.health()["requests"] == 3)
         with pytest.raises(openai.RateLimitError) as refused:
             chat(server)
         assert refused.value.response.headers["Retry-After"] == "1"
@@ -374,5 +375,7 @@ def test_a_full_queue_and_then_sigterm(tmp_path):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(running)
         assert waiting.exception().status_code == 503
+        with uploading.sock:
+            assert uploading.getresponse().status == 503
         assert server.process.wait() == 0
         assert "Traceback" not in server.log.read_text()

@@ -39,9 +39,12 @@ class Exchange:
         # From the engine, with the number of the prompt; and from `abort`.
         self._events: asyncio.Queue[tuple[int, Delta | Exception]] = asyncio.Queue()
         self._is_streaming = False
+        self._upload: asyncio.Timeout | None = None
 
     def abort(self, error: Exception) -> None:
         self._events.put_nowait((0, error))
+        if self._upload and not self._upload.expired():
+            self._upload.reschedule(0)
 
     async def run(
         self, prepare: Callable[[bytes], Prepared], prefixes: PrefixCache, most_bytes: int
@@ -79,16 +82,20 @@ class Exchange:
         self._require_within(int(request.headers.get("content-length", 0)), most_bytes)
         data = bytearray()
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(_BODY_SECONDS) as self._upload:
                 async for piece in request.stream():
                     data += piece
                     self._require_within(len(data), most_bytes)
         except TimeoutError:
+            if not self._events.empty():
+                await self._next()  # raises what it was aborted with
             raise ApiError(
                 408,
                 f"The body did not arrive within {_BODY_SECONDS} seconds. Send it again.",
                 headers={"Connection": "close"},
             ) from None
+        finally:
+            self._upload = None
         return bytes(data)
 
     @staticmethod
