@@ -7,6 +7,7 @@ from mlxq.cli.chat import chat
 from mlxq.cli.generate import generate
 from mlxq.cli.quantize import quantize
 from mlxq.cli.serve import serve
+from mlxq.cli.stdio import stdio
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -21,3 +22,4 @@ main.add_command(chat)
 main.add_command(generate)
 main.add_command(quantize)
 main.add_command(serve)
+main.add_command(stdio)

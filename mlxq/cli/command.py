@@ -38,11 +38,11 @@ class Command(click.Command):
         except Exception as error:
             if debug:
                 raise
-            write_note(f"Error: {_explained(error)}")
+            write_note(f"Error: {explained(error)}")
             ctx.exit(1)
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     if isinstance(error, MlxqError):
         return str(error)
     if isinstance(error, MemoryError):

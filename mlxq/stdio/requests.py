@@ -1,0 +1,99 @@
+"""What a parent may ask. An unknown field is refused, so that no setting is silently lost."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from mlxq.errors import ArgumentError, MlxqError, brief
+
+PROTOCOLS = (1,)
+
+
+class ProtocolError(MlxqError):
+    """The parent and this mlxq do not understand each other."""
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Load(_Strict):
+    op: Literal["load"]
+    id: int
+    protocol: int
+    model: str
+    revision: str | None = None
+    dtype: Literal["float16", "bfloat16", "float32"] | None = None
+    backend: Literal["auto", "metal", "cpu", "reference"] = "auto"
+
+
+class Sampling(_Strict):
+    """Spelled out, so that the protocol does not change when `Chat`'s options do."""
+
+    max_tokens: int | None = None
+    temp: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: list[str] | None = None
+
+
+class Reply(_Strict):
+    op: Literal["reply"]
+    id: int
+    session: int
+    text: str
+    messages: list[dict[str, str]] = []
+    context_length: int | None = None
+    thinking: bool | None = None
+    options: Sampling = Sampling()
+    # As text, because the order of its properties matters and not every encoder keeps it.
+    json_schema: str | None = None
+
+    def chat_options(self) -> dict[str, Any]:
+        options = self.options.model_dump(exclude_none=True)
+        if self.json_schema is not None:
+            try:
+                options["json_schema"] = json.loads(self.json_schema)
+            except (ValueError, RecursionError) as error:
+                raise ArgumentError(f"The schema is not JSON: {brief(error)}. Fix it.") from error
+            if not isinstance(options["json_schema"], dict):
+                raise ArgumentError('The schema is not an object. Write it as {"type": ...}.')
+        return options
+
+
+class Cancel(_Strict):
+    op: Literal["cancel"]
+    id: int
+
+
+class Close(_Strict):
+    op: Literal["close"]
+    id: int
+    session: int
+
+
+Request = Load | Reply | Cancel | Close
+_REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="op")])
+
+
+def parsed(message: dict[str, Any]) -> Request:
+    # First, because another version may have other fields.
+    if message.get("op") == "load" and message.get("protocol") not in PROTOCOLS:
+        raise ProtocolError(
+            f"The request is for protocol {message.get('protocol')!r}, and this mlxq speaks "
+            f"{', '.join(map(str, PROTOCOLS))}. Upgrade the older side."
+        )
+    try:
+        return _REQUEST.validate_python(message)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ProtocolError(
+            f"This mlxq cannot read {'.'.join(map(str, first['loc'])) or 'op'}: {first['msg']}. "
+            "Correct the request, or upgrade mlxq if its sender is newer."
+        ) from error

@@ -1,0 +1,142 @@
+"""Carries out a parent's requests on one model."""
+
+import asyncio
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import mlxq
+from mlxq.errors import ArgumentError
+from mlxq.stdio.channel import Channel, Message
+from mlxq.stdio.requests import PROTOCOLS, Cancel, Close, Load, ProtocolError, Reply, parsed
+
+if TYPE_CHECKING:  # MLX is not imported until the parent is being listened to
+    from mlxq.engine.chat import Chat
+
+_USAGE = (
+    "finish_reason",
+    "prompt_tokens",
+    "cached_tokens",
+    "generation_tokens",
+    "prompt_tps",
+    "generation_tps",
+    "dropped_turns",
+)
+
+
+class Service:
+    def __init__(self, channel: Channel, explain: Callable[[Exception], str]) -> None:
+        self._channel, self._explain = channel, explain
+        self._new_chat: Callable[..., Chat] | None = None
+        self._chats: dict[int, tuple[Chat, object]] = {}
+        # A session's requests take turns, so that each finds the last one wound up.
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tasks: dict[int, asyncio.Task[Message]] = {}
+
+    async def run(self) -> None:
+        """Until the channel ends the process."""
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        self._channel.send("hello", protocols=PROTOCOLS, version=mlxq.__version__)
+        self._channel.listen(lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
+        while True:
+            message = await inbox.get()
+            try:
+                self._take(message)
+            except Exception as error:
+                self._fail(message["id"], error)
+
+    def _take(self, message: Message) -> None:
+        match request := parsed(message):
+            case Cancel():
+                if task := self._tasks.get(request.id):
+                    task.cancel()
+            case _ if request.id in self._tasks:
+                raise ProtocolError(f"Request {request.id} is still open. Use a new id.")
+            case Load():
+                self._load(request)
+            case Reply():
+                self._start(request.id, self._reply(request))
+            case Close():
+                self._start(request.id, self._close(request.session))
+
+    def _load(self, request: Load) -> None:
+        from mlxq.model.info import info_of
+
+        if self._new_chat:
+            raise ProtocolError("A model is loaded already. Start a process for each model.")
+
+        def report(stage: str, done: int, total: int) -> None:
+            self._channel.send("progress", id=request.id, stage=stage, done=done, total=total)
+
+        model, tokenizer = mlxq.load(
+            request.model,
+            request.dtype,
+            request.backend,
+            revision=request.revision,
+            progress=report,
+        )
+        self._new_chat = functools.partial(mlxq.Chat, model, tokenizer)
+        info = info_of(model)
+        described = {
+            "name": info.name,
+            "format": info.format,
+            "backend": info.backend,
+            "dtype": info.dtype,
+            "context_length": info.context_length,
+            "vocabulary_size": info.vocabulary_size,
+            "has_chat_template": bool(tokenizer.has_chat_template),
+        }
+        self._channel.send("done", id=request.id, model=described)
+
+    async def _reply(self, request: Reply) -> Message:
+        async with self._turns[request.session]:
+            options, chat = request.chat_options(), self._chat_for(request)
+            # Only if they differ: setting them forgets which turns were dropped.
+            if chat.messages != request.messages:
+                chat.messages = request.messages
+            async with contextlib.aclosing(chat.astream(request.text, **options)) as chunks:
+                async for chunk in chunks:
+                    if chunk.text or chunk.reasoning:
+                        self._channel.send(
+                            "text", id=request.id, text=chunk.text, reasoning=chunk.reasoning
+                        )
+            return {"usage": {name: getattr(chunk, name) for name in _USAGE}}
+
+    def _chat_for(self, request: Reply) -> "Chat":
+        if self._new_chat is None:
+            raise ProtocolError("No model is loaded. Send a load request first.")
+        settings = {"context_length": request.context_length, "thinking": request.thinking}
+        if request.session not in self._chats:
+            self._chats[request.session] = self._new_chat(**settings), settings
+        chat, first = self._chats[request.session]
+        if settings != first:
+            raise ArgumentError("A session's context_length and thinking are fixed. Use a new one.")
+        return chat
+
+    async def _close(self, session: int) -> Message:
+        async with self._turns[session]:
+            self._turns.pop(session, None)
+            if entry := self._chats.pop(session, None):
+                await asyncio.to_thread(entry[0].close)
+        return {}
+
+    def _start(self, id: int, work: Coroutine[Any, Any, Message]) -> None:
+        self._tasks[id] = asyncio.create_task(work)
+        # A callback, because a task that is cancelled before it begins runs none of its code.
+        self._tasks[id].add_done_callback(lambda _: self._finish(id))
+
+    def _finish(self, id: int) -> None:
+        try:
+            self._channel.send("done", id=id, **self._tasks.pop(id).result())
+        except asyncio.CancelledError:
+            self._channel.send("cancelled", id=id)
+        except Exception as error:
+            self._fail(id, error)
+
+    def _fail(self, id: int, error: Exception) -> None:
+        kind = "argument" if isinstance(error, ArgumentError) else "failure"
+        kind = "protocol" if isinstance(error, ProtocolError) else kind
+        self._channel.send("error", id=id, kind=kind, message=self._explain(error))

@@ -1,0 +1,55 @@
+"""What the Swift tests need from Python: `python -m support.swift_fixtures FOLDER`."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import mlxq
+from support.folders import model_of
+from support.scripted import CUE, END, TEMPLATE, scripted_model
+
+QUESTIONS = ["Why is the sky blue?", "Où est 東京?"]
+SAMPLING = {"temp": 1.5, "top_p": 0.9, "top_k": 40, "min_p": 0.01, "seed": 7}
+PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+
+
+def reciter(folder):
+    """It answers "loop" without end, "think" after reasoning, and all else in several scripts."""
+    cue = (
+        "{{ '<|loop|>' if messages[-1].content == 'loop' else "
+        "'<|ponder|>' if messages[-1].content == 'think' else '<|reply|>' }}"
+    )
+    return scripted_model(
+        folder,
+        [CUE, "Привет", " 東京\n", "🙂", END],
+        ["<|loop|>", "tick ", "tock ", "tick "],
+        ["<|ponder|>", "<think>", "Two and two.", "</think>", "Four.", END],
+        template=TEMPLATE.replace(CUE, cue),
+        context=1 << 24,
+    )
+
+
+def main(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    checkpoint = model_of("jq4-granite")
+    pair = mlxq.load(checkpoint, "float32", "reference")
+
+    def answers(*questions, **options):
+        with mlxq.Chat(*pair, "Be brief.", max_tokens=12, **options) as chat:
+            return [chat.send(question) for question in questions]
+
+    record = {
+        "checkpoint": str(checkpoint),
+        "reciter": str(reciter(folder / "reciter")),
+        "questions": QUESTIONS,
+        "inTurn": answers(*QUESTIONS),
+        "alone": [answers(question)[0] for question in QUESTIONS],
+        "sampled": answers(QUESTIONS[0], **SAMPLING, **PENALTIES)[0],
+    }
+    print(json.dumps(record))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
