@@ -1,0 +1,101 @@
+import Foundation
+
+/// The protocol in docs/swift.md. It has types of its own, so that no public one is tied to it.
+enum Wire {
+  static let version = 1
+  static let largestMessage = 64 << 20
+
+  struct Request: Encodable, Sendable {
+    var op: String
+    var id = 0
+    var `protocol`: Int?
+    var model: String?
+    var revision: String?
+    var dtype: String?
+    var backend: String?
+    var session: Int?
+    var text: String?
+    var messages: [ChatSession.Message]?
+    var contextLength: Int?
+    var thinking: Bool?
+    var options: Options?
+    var jsonSchema: String?
+
+    func line() throws -> Data {
+      let encoder = JSONEncoder()
+      encoder.keyEncodingStrategy = .convertToSnakeCase
+      encoder.outputFormatting = .withoutEscapingSlashes
+      guard let data = try? encoder.encode(self) else {
+        throw MLXQError.invalidRequest("An option is infinite or NaN. Use a finite number.")
+      }
+      guard data.count < Wire.largestMessage else {
+        throw MLXQError.invalidRequest(
+          "The conversation is over \(Wire.largestMessage >> 20) MB. Send less text.")
+      }
+      return data + [UInt8(ascii: "\n")]
+    }
+  }
+
+  struct Options: Encodable, Sendable {
+    let maxTokens, topK, seed: Int?
+    let temp, topP, minP, repetitionPenalty, presencePenalty, frequencyPenalty: Double
+    let stop: [String]
+
+    init(_ options: SamplingOptions) {
+      maxTokens = options.maxTokens
+      topK = options.topK
+      seed = options.seed
+      temp = options.temperature
+      topP = options.topP
+      minP = options.minP
+      repetitionPenalty = options.repetitionPenalty
+      presencePenalty = options.presencePenalty
+      frequencyPenalty = options.frequencyPenalty
+      stop = options.stop
+    }
+  }
+
+  struct Hello: Decodable {
+    let event: String
+    let protocols: [Int]
+  }
+
+  struct Event: Decodable, Sendable {
+    let event: String
+    let id: Int?
+    let text, reasoning: String?
+    let stage: String?
+    let done, total: Int64?
+    let model: Model?
+    let usage: Usage?
+    let kind, message: String?
+
+    init(line: Data) throws {
+      let decoder = JSONDecoder()
+      decoder.keyDecodingStrategy = .convertFromSnakeCase
+      do {
+        self = try decoder.decode(Event.self, from: line)
+      } catch {
+        throw Wire.unreadable(String(decoding: line.prefix(200), as: UTF8.self))
+      }
+    }
+  }
+
+  struct Model: Decodable, Sendable {
+    let name, format, backend, dtype: String
+    let contextLength, vocabularySize: Int?
+    let hasChatTemplate: Bool
+  }
+
+  struct Usage: Decodable, Sendable {
+    let finishReason: String
+    let promptTokens, cachedTokens, generationTokens, droppedTurns: Int
+    let promptTps, generationTps: Double
+  }
+
+  static func unreadable(_ what: String) -> MLXQError {
+    .protocolMismatch(
+      "The engine sent what protocol \(version) does not have: \(what). "
+        + "Use the same release of mlxq and of this package.")
+  }
+}
