@@ -1,0 +1,13 @@
+// swift-tools-version: 6.0
+import PackageDescription
+
+let package = Package(
+  name: "swift-rate",
+  platforms: [.macOS(.v14)],
+  // Without `name`, the dependency would be called after the clone's folder.
+  dependencies: [.package(name: "mlxq", path: "../..")],
+  targets: [
+    .executableTarget(
+      name: "swift-rate", dependencies: [.product(name: "MLXQ", package: "mlxq")], path: "Sources")
+  ]
+)
