@@ -39,7 +39,7 @@ def run(*command, **arguments):
 
 
 def swift(*arguments):
-    done = run("swift", *arguments, "--disable-index-store", "-Xswiftc", "-warnings-as-errors")
+    done = run("swift", *arguments, "-Xswiftc", "-warnings-as-errors")
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -69,7 +69,9 @@ import Testing
     let review = try await session.respond(to: "Rate it.", as: Review.self, schema: schema)
     #expect((1...5).contains(review.stars))
 
-    let mismatch = await failure { try await session.respond(to: "Hi", as: Int.self, schema: schema) }
+    let mismatch = await failure {
+      try await session.respond(to: "Hi", as: Int.self, schema: schema)
+    }
     #expect(mismatch.hasPrefix("undecodableReply: The reply is not a Int"))
     let cut = await failure {
       try await session.respond(

@@ -19,7 +19,8 @@ struct LocatorTests {
     }
     let named = try scratch.script("venv/bin/python").path
     environment["MLXQ_EXECUTABLE"] = named
-    #expect(try locator(environment).command(explicit: nil) == [named, "-P", "-m", "mlxq", "stdio"])
+    #expect(
+      try locator(environment).command(explicit: nil) == [named, "-P", "-m", "mlxq", "stdio"])
 
     let bundled = try scratch.script("python/bin/python3").path
     #expect(try locator(environment).command(explicit: nil).prefix(3) == [bundled, "-I", "-B"])
