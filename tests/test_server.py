@@ -261,6 +261,8 @@ def test_no_url_is_fetched(server):
         (TEXT, {"prompt": []}, "empty"),
         (TEXT, {"prompt": [384]}, "outside the model's vocabulary"),
         (TEXT, {"prompt": [5] * 2049}, "context_length_exceeded"),
+        (TEXT, {"prompt": "a " * 40_000}, "over 4,096 tokens"),
+        (CHAT, {"messages": [{"role": "user", "content": "a " * 40_000}]}, "over 4,096 tokens"),
         (TEXT, {"prompt": 5}, "'param': 'prompt'"),
         (TEXT, {"prompt": "a", "suffix": "b"}, "unsupported_parameter"),
         (TEXT, {"prompt": "a", "echo": True, "logprobs": 1}, "unsupported_parameter"),
@@ -356,12 +358,13 @@ def test_a_disconnect_cancels_its_request(server, stream):
 
 def test_a_full_queue_and_then_sigterm(tmp_path):
     endless_model(tmp_path / "endless")
-    flags = ["--model", "endless", "--max-requests", "2", "--decode-concurrency", "1"]
+    flags = ["--model", "endless", "--max-requests", "3", "--decode-concurrency", "1"]
     with serving(tmp_path, *flags) as server, ThreadPoolExecutor() as pool:
         running = chat(server, "any name", max_tokens=None, stream=True)
         assert next(running).model == "endless"
         waiting = pool.submit(chat, server)
-        wait_until(lambda: server.health()["requests"] == 2)
+        uploading = server.send("POST", CHAT, b"{", Content_Length="9")
+        wait_until(lambda: server.health()["requests"] == 3)
         with pytest.raises(openai.RateLimitError) as refused:
             chat(server)
         assert refused.value.response.headers["Retry-After"] == "1"
@@ -372,5 +375,7 @@ def test_a_full_queue_and_then_sigterm(tmp_path):
         with pytest.raises(openai.APIError, match="shutting down"):
             list(running)
         assert waiting.exception().status_code == 503
+        with uploading.sock:
+            assert uploading.getresponse().status == 503
         assert server.process.wait() == 0
         assert "Traceback" not in server.log.read_text()
