@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -64,7 +65,10 @@ def main(model: str, tokens: int, repeats: int) -> None:
     with subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as app:
-        sides = [lambda: in_python(mlxq.Chat(*pair, max_tokens=tokens)), lambda: in_swift(app)]
+        sides: list[Callable[[], Sample]] = [
+            lambda: in_python(mlxq.Chat(*pair, max_tokens=tokens)),
+            lambda: in_swift(app),
+        ]
         for side in sides:  # kernels are compiled on first use
             side()
         for repeat in range(repeats):

@@ -13,6 +13,7 @@ from support.server import wait_until
 from support.tools import ROOT, require
 
 ENVIRONMENT = os.environ | {"MLXQ_EXECUTABLE": sys.executable}
+FLAGS = ("-debug-info-format", "none", "-Xswiftc", "-warnings-as-errors")
 
 # The load never ends and never lets go of the GIL, so no thread of Python's can end the process.
 STUCK = """
@@ -39,7 +40,7 @@ def run(*command, **arguments):
 
 
 def swift(*arguments):
-    done = run("swift", *arguments, "-Xswiftc", "-warnings-as-errors")
+    done = run("swift", *arguments, *FLAGS)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

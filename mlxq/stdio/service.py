@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 import mlxq
@@ -39,7 +40,7 @@ class Service:
         """Until the channel ends the process."""
         loop = asyncio.get_running_loop()
         inbox: asyncio.Queue[Message] = asyncio.Queue()
-        self._channel.send("hello", protocols=PROTOCOLS, version=mlxq.__version__)
+        self._channel.send("hello", protocols=PROTOCOLS, version=version("mlxq"))
         self._channel.listen(lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
         while True:
             message = await inbox.get()
