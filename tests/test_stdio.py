@@ -1,13 +1,16 @@
 """`mlxq stdio`, as any parent sees it. test_swift.py has the Swift side."""
 
+import asyncio
 import contextlib
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from mlxq.stdio.channel import LARGEST_MESSAGE
+from mlxq.stdio.service import Service
 from support.swift_fixtures import reciter
 from support.tools import mlxq_command
 
@@ -60,11 +63,65 @@ def on_import_of_mlx(folder, statement):
     return folder
 
 
+def served(model, client):
+    """Runs `client(send, next_ending)` against a service in this process, with `model` loaded."""
+
+    async def run():
+        endings, receivers = asyncio.Queue(), []
+
+        def collect(event, **fields):
+            if event not in ("hello", "progress", "text"):
+                endings.put_nowait(fields)
+
+        service = Service(SimpleNamespace(send=collect, listen=receivers.append), str)
+        running = asyncio.create_task(service.run())
+        await asyncio.sleep(0)
+        receivers[0]({"op": "load", "id": 0, "protocol": 1, "model": str(model), "backend": "cpu"})
+        assert "model" in await endings.get()
+        await asyncio.wait_for(client(lambda **request: receivers[0](request), endings.get), 120)
+        running.cancel()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("read", [None, "При"], ids=["nothing", "a part"])
+def test_dropped_turns_stay_dropped_after_a_reply_that_was_not_all_read(tmp_path, read):
+    def turn(answer):
+        return [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
+
+    async def client(send, ending):
+        request = {"op": "reply", "session": 1, "text": "Hi", "context_length": 200}
+        messages = turn("Hello") * 40
+        send(id=1, messages=messages, **request)
+        assert (await ending())["usage"]["dropped_turns"] > 20
+        send(id=2, messages=messages + (turn(read) if read else []), **request)
+        assert (await ending())["usage"]["dropped_turns"] == 0
+        send(id=3, messages=turn("Another chat") * 41, **request)
+        assert (await ending())["usage"]["dropped_turns"] > 20
+
+    served(reciter(tmp_path / "model"), client)
+
+
+def test_requests_stay_in_order_across_a_close(tmp_path):
+    async def client(send, ending):
+        send(op="reply", id=1, session=1, text="Hi")
+        send(op="close", id=2, session=1)
+        send(op="reply", id=3, session=1, text="loop", options={"max_tokens": 200})
+        assert [(await ending())["id"] for _ in range(2)] == [1, 2]
+        send(op="reply", id=4, session=1, text="Hi")
+        third, fourth = await ending(), await ending()
+        assert (third["id"], third["usage"]["generation_tokens"], fourth["id"]) == (3, 200, 4)
+
+    served(reciter(tmp_path / "model"), client)
+
+
 def test_a_conversation_among_stray_prints(tmp_path, capfd):
     site = on_import_of_mlx(tmp_path, "print('from Python', flush=True); os.write(1, b'from C')")
     with started(site) as engine:
         assert engine.hello["protocols"] == [1]
         model = str(reciter(tmp_path / "model"))
+        [refused] = engine.ask(op="load", id=0, protocol=1, model=model, dtype="int3")
+        assert refused["kind"] == "argument" and "dtype is 'int3'" in refused["message"]
         loaded = engine.ask(op="load", id=1, protocol=1, model=model, backend="reference")
         assert loaded[-1]["model"]["backend"] == "reference"
 

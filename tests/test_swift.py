@@ -1,6 +1,7 @@
 """The Swift package: its own tests, and the example that uses it from outside."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,11 +27,12 @@ sys.addaudithook(hook)
 """
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _swift_is_installed():
     # A Mac has a `swift` even without the developer tools.
-    works = shutil.which("swift") and run("swift", "--version").returncode == 0
-    require(works, "Swift 6, so the Swift package was not tested")
+    banner = run("swift", "--version").stdout if shutil.which("swift") else ""
+    major = re.search(r"Swift version (\d+)", banner)
+    require(major and int(major[1]) >= 6, "Swift 6 or later, so the Swift package was not tested")
 
 
 def run(*command, **arguments):

@@ -191,6 +191,17 @@ class Chat:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _agree_with(self, messages: Messages) -> None:
+        """Set `messages` to a reader's record, in which a stopped reply is shorter or missing.
+
+        If no more than that differs, the dropped turns stay dropped, and so the cache stays useful.
+        """
+        with self._lock:
+            ours, first_shown = self.messages, self._first_shown
+            self.messages = messages
+            if messages[:-1] == ours[:-1] or messages == ours[:-2]:
+                self._first_shown = min(first_shown, len(self._history) // 2)
+
     def _begin(self, turn: Turn, overrides: ChatOptions) -> None:
         options = _changed(self._options, overrides)
         if not isinstance(turn.question, str) or not turn.question:

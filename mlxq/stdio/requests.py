@@ -24,8 +24,9 @@ class Load(_Strict):
     protocol: int
     model: str
     revision: str | None = None
-    dtype: Literal["float16", "bfloat16", "float32"] | None = None
-    backend: Literal["auto", "metal", "cpu", "reference"] = "auto"
+    # Any text: `load` checks them, and a wrong one is no fault of the protocol's.
+    dtype: str | None = None
+    backend: str = "auto"
 
 
 class Sampling(_Strict):

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 import mlxq
 from mlxq.errors import ArgumentError
@@ -15,6 +15,7 @@ from mlxq.stdio.requests import PROTOCOLS, Cancel, Close, Load, ProtocolError, R
 
 if TYPE_CHECKING:  # MLX is not imported until the parent is being listened to
     from mlxq.engine.chat import Chat
+    from mlxq.model.loading import BackendName, DtypeName
 
 _USAGE = (
     "finish_reason",
@@ -32,8 +33,8 @@ class Service:
         self._channel, self._explain = channel, explain
         self._new_chat: Callable[..., Chat] | None = None
         self._chats: dict[int, tuple[Chat, object]] = {}
-        # A session's requests take turns, so that each finds the last one wound up.
-        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Weak, so that a lock lasts just as long as a request holds or awaits it.
+        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._tasks: dict[int, asyncio.Task[Message]] = {}
 
     async def run(self) -> None:
@@ -74,8 +75,8 @@ class Service:
 
         model, tokenizer = mlxq.load(
             request.model,
-            request.dtype,
-            request.backend,
+            cast("DtypeName | None", request.dtype),
+            cast("BackendName", request.backend),
             revision=request.revision,
             progress=report,
         )
@@ -93,11 +94,9 @@ class Service:
         self._channel.send("done", id=request.id, model=described)
 
     async def _reply(self, request: Reply) -> Message:
-        async with self._turns[request.session]:
+        async with self._turn_in(request.session):
             options, chat = request.chat_options(), self._chat_for(request)
-            # Only if they differ: setting them forgets which turns were dropped.
-            if chat.messages != request.messages:
-                chat.messages = request.messages
+            chat._agree_with(request.messages)
             async with contextlib.aclosing(chat.astream(request.text, **options)) as chunks:
                 async for chunk in chunks:
                     if chunk.text or chunk.reasoning:
@@ -118,11 +117,14 @@ class Service:
         return chat
 
     async def _close(self, session: int) -> Message:
-        async with self._turns[session]:
-            self._turns.pop(session, None)
+        async with self._turn_in(session):
             if entry := self._chats.pop(session, None):
                 await asyncio.to_thread(entry[0].close)
         return {}
+
+    def _turn_in(self, session: int) -> asyncio.Lock:
+        """A session's requests take turns, so that each finds the last one wound up."""
+        return self._locks.setdefault(session, asyncio.Lock())
 
     def _start(self, id: int, work: Coroutine[Any, Any, Message]) -> None:
         self._tasks[id] = asyncio.create_task(work)
