@@ -4,6 +4,7 @@ import click
 
 from mlxq.cli.bench import bench
 from mlxq.cli.chat import chat
+from mlxq.cli.eval import evaluate
 from mlxq.cli.generate import generate
 from mlxq.cli.quantize import quantize
 from mlxq.cli.serve import serve
@@ -19,6 +20,7 @@ def main(debug: bool) -> None:
 
 main.add_command(bench)
 main.add_command(chat)
+main.add_command(evaluate)
 main.add_command(generate)
 main.add_command(quantize)
 main.add_command(serve)

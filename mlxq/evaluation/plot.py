@@ -1,0 +1,94 @@
+"""A picture of quality against size."""
+
+import os
+import secrets
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from mlxq.errors import ArgumentError, OutputError, UnsupportedError
+from mlxq.evaluation.evaluate import Report
+from mlxq.evaluation.text import method_of, name_of
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_MARKERS = "osD^vP*X<>hp"
+
+
+def require_plotting(path: Path) -> None:
+    """Whatever would stop `plot`, so that it is said before the long run."""
+    try:
+        import matplotlib.figure  # noqa: F401
+    except ImportError as error:
+        raise UnsupportedError(
+            "--plot needs matplotlib. Install it: pip install 'mlxq[plot]'"
+        ) from error
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise ArgumentError(
+            f"{path} cannot hold the plot. Name a file that ends in {', '.join(_SUFFIXES)}."
+        )
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise _failure(path, error) from error
+
+
+def plot(report: Report, path: Path) -> None:
+    import matplotlib
+
+    draft = path.with_name(f".{path.name}.partial-{secrets.token_hex(4)}")
+    try:
+        # Names are not formulas, and may be in a script that the font lacks.
+        with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")
+            _figure(report).savefig(draft, format=path.suffix[1:].lower(), dpi=110)
+        draft.replace(path)
+    except OSError as error:
+        raise _failure(path, error) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _figure(report: Report) -> Any:
+    from matplotlib.figure import Figure
+
+    reference = report["reference"]
+    results = [*report["models"], *filter(None, [reference])]
+    measures = {"perplexity": "Perplexity"}
+    if reference:
+        measures["mean_kl"] = "Mean KL from the reference (nats)"
+    figure = Figure(figsize=(3 + 4 * len(measures), 4.2), layout="constrained")
+    panels = figure.subplots(1, len(measures), squeeze=False)[0]
+    unit, scale = ("GB", 1e9) if max(r["weight_bytes"] for r in results) > 2e9 else ("MB", 1e6)
+    for axes, (key, title) in zip(panels, measures.items(), strict=True):
+        for index, result in enumerate(results):
+            if key in result:
+                color = "black" if result is reference else f"C{index % 10}"
+                marker = _MARKERS[index % len(_MARKERS)]
+                size = result["weight_bytes"] / scale
+                # Hollow, so that models which are alike do not hide each other.
+                axes.plot(size, result[key], marker, color=color, ms=9, mfc="none", mew=2)
+        values = [result[key] for result in results if key in result]
+        if 0 < 10 * min(values) < max(values):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
+        axes.set(xlabel=f"Weights ({unit})", ylabel=title)
+        axes.grid(alpha=0.3)
+    labels = _short_names(report["models"])
+    if reference:
+        labels.append(f"{_short_names([reference])[0]}\n(reference)")
+    figure.legend(panels[0].lines, labels, loc="outside right center", frameon=False)
+    figure.suptitle(method_of(report | {"text": Path(report["text"]).name}) + ". Lower is better.")
+    return figure
+
+
+def _short_names(results: list[Report]) -> list[str]:
+    names = [name_of(result) for result in results]
+    short = [os.path.basename(os.path.normpath(name)) for name in names]
+    chosen = short if len(set(short)) == len(set(names)) else names
+    return [name if len(name) <= 40 else f"...{name[-37:]}" for name in chosen]
+
+
+def _failure(path: Path, error: OSError) -> OutputError:
+    return OutputError(f"{path} cannot be written: {error.strerror}. Give --plot another path.")
