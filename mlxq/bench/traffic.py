@@ -14,7 +14,7 @@ from mlxq.bench.samples import weight_bytes
 from mlxq.model.layers import PackedLayer
 
 # Copies of one token. The CPU backend replays a lone token's layers without calling their products.
-_BATCH = 2
+BATCH = 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def traffic_of(model: nn.Module) -> Traffic:
     try:
         for layer, meter in meters:
             layer.product = meter
-        mx.eval(model(mx.zeros((_BATCH, 1), mx.uint32), cache=caches))
+        mx.eval(model(mx.zeros((BATCH, 1), mx.uint32), cache=caches))
     finally:
         for layer, meter in meters:
             layer.product = meter.product
@@ -66,12 +66,18 @@ def traffic_of(model: nn.Module) -> Traffic:
         for array in (*meter.weight.arrays.values(), *meter.weight.shared.values())
     }
     others = {id(a): a.nbytes for a in _arrays(model.parameters()) if id(a) not in in_products}
+    read = sum(meter.bytes_read for _, meter in meters) + sum(others.values())
+    return traffic_with(caches, read)
+
+
+def traffic_with(caches: list[Any], weights: int = 0) -> Traffic:
+    """`caches` have seen `BATCH` copies of one token. Only their shapes are used."""
     parts = [part for cache in caches for part in getattr(cache, "caches", [cache])]
     attending = [part for part in parts if getattr(part, "keys", None) is not None]
     return Traffic(
-        weight_bytes=sum(meter.bytes_read for _, meter in meters) + sum(others.values()),
+        weight_bytes=weights,
         state_bytes=sum(
-            array.nbytes // _BATCH
+            array.nbytes // BATCH
             for part in parts
             if not hasattr(part, "keys")
             for array in _arrays(part.state)
@@ -81,7 +87,7 @@ def traffic_of(model: nn.Module) -> Traffic:
 
 
 def _position_bytes(cache: Any) -> int:
-    return int(cache.keys.nbytes + cache.values.nbytes) // int(_BATCH * cache.keys.shape[-2])
+    return int(cache.keys.nbytes + cache.values.nbytes) // int(BATCH * cache.keys.shape[-2])
 
 
 def _distinct(indices: mx.array) -> int:

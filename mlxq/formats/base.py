@@ -69,6 +69,8 @@ class Contents:
     bias_padding: int = 1
     # Linear layers to which the producer gave a bias that the architecture may not have.
     added_biases: set[str] = field(default_factory=set)
+    # The files' tensors that the format leaves out, each with the reason, for `inspect`.
+    ignored: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

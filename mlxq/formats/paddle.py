@@ -60,6 +60,9 @@ def _read(checkpoint: Checkpoint) -> Contents:
     if ranks := sorted(checkpoint.folder.glob("weight_scales_*.json")):
         raise refusal(ranks[0], "one rank of a tensor-parallel model")
     contents = Contents(standard_config(checkpoint), plain=_standard_tensors(checkpoint))
+    contents.ignored = {
+        name: "the quantizer's own state" for name in checkpoint.tensors if "_quanter" in name
+    }
     tensors, scales = contents.plain, _read_scales(checkpoint)
     modules = [name[:-7] for name in tensors if _LINEAR.fullmatch(name.removesuffix(".weight"))]
     if strays := scales.keys() - set(modules):

@@ -36,12 +36,22 @@ class Plan:
     towers: TowerWeights | None  # of a vision model; the rest of the plan is its decoder
 
 
-def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
+class Reader:
+    """How a plan gets the weights that `sanitize` must be given as arrays."""
+
+    def array(self, tensor: Tensor) -> mx.array:
+        return to_mlx(tensor.read())
+
+    def matrix(self, source: Source) -> mx.array:
+        return decoded(Placement.whole(source), source.shape[-1])
+
+
+def make_plan(checkpoint: Checkpoint, contents: Contents, reader: Reader | None = None) -> Plan:
     contents, towers = split_off_towers(checkpoint, contents)
     sources = _matrices(contents)
     head = Head.of(contents.config, sources)
     architecture = Architecture(head.stated_in(contents.config), checkpoint.config_path)
-    model, values = _sanitized(architecture, sources, contents)
+    model, values = _sanitized(architecture, sources, contents, reader or Reader())
     for path, module in model.named_modules():
         if path in contents.added_biases and type(module) is nn.Linear:
             module.bias = mx.zeros(module.weight.shape[:1])
@@ -60,7 +70,7 @@ def make_plan(checkpoint: Checkpoint, contents: Contents) -> Plan:
 
 def traced(architecture: Architecture, contents: Contents) -> tuple[nn.Module, dict[str, Value]]:
     """A module that is not a language model, and `contents` under the names that it uses."""
-    return _sanitized(architecture, _matrices(contents), contents)
+    return _sanitized(architecture, _matrices(contents), contents, Reader())
 
 
 def checkpoint_dtype(contents: Contents) -> mx.Dtype:
@@ -78,18 +88,16 @@ def checkpoint_dtype(contents: Contents) -> mx.Dtype:
 
 
 def _sanitized(
-    architecture: Architecture, sources: dict[str, Source], contents: Contents
+    architecture: Architecture, sources: dict[str, Source], contents: Contents, reader: Reader
 ) -> tuple[nn.Module, dict[str, Value]]:
     sources = quirks.with_upright_stacks(architecture, sources)
-    small = {name: t.read() for name, t in contents.plain.items() if not _is_matrix(t)}
+    small = {name: reader.array(t) for name, t in contents.plain.items() if not _is_matrix(t)}
+    small |= {name: to_mlx(array) for name, array in contents.computed.items()}
     model, values = tracing.sanitize(
         architecture,
         {quirks.renamed(architecture, name): source for name, source in sources.items()},
-        {
-            quirks.renamed(architecture, name): _widened(to_mlx(array))
-            for name, array in (small | contents.computed).items()
-        },
-        lambda source: _widened(decoded(Placement.whole(source), source.shape[-1])),
+        {quirks.renamed(architecture, name): _widened(array) for name, array in small.items()},
+        lambda source: _widened(reader.matrix(source)),
     )
     return model, quirks.with_norm_offsets(architecture, sources, values)
 
