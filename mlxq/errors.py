@@ -38,6 +38,10 @@ class GenerationError(MlxqError):
     """Generation cannot go on."""
 
 
+class RankError(MlxqError):
+    """Another rank has failed, is lost, or does not match this one."""
+
+
 class OutputError(MlxqError):
     """A result cannot be written."""
 

@@ -48,6 +48,7 @@ class Engine:
         self.caches_can_be_trimmed = can_be_trimmed(upstream.make_prompt_cache(model))
         # A GPU is given the next step before this one is read, so that it never waits for Python.
         self.looks_ahead = mx.default_device() == mx.gpu and self.info.backend != "cpu"
+        self.looks_ahead &= self.info.ranks == 1
         working_set = device.gpu_working_set() if self.info.backend != "cpu" else None
         self._memory = working_set or device.host_memory()
         self._concurrency = concurrency

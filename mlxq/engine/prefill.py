@@ -11,9 +11,7 @@ import mlx.nn as nn
 from mlxq import upstream
 from mlxq.engine.job import Job
 from mlxq.engine.prefixes import Caches, Match, can_be_trimmed, capacity, keeps_every_token, layers
-from mlxq.errors import ArgumentError, brief
-from mlxq.model.info import info_of
-from mlxq.runtime.caches import quantize_caches
+from mlxq.runtime.caches import quantizing
 from mlxq.runtime.options import Options
 
 # A shorter shared start is read again faster than a snapshot of it pays back.
@@ -82,14 +80,6 @@ class Prefill:
 def run_model(
     model: nn.Module, tokens: mx.array, caches: Caches, options: Options, **given: mx.array
 ) -> mx.array:
-    try:
+    with quantizing(model, caches, options):
         logits: mx.array = model(tokens, cache=caches, **given)
-    except (AttributeError, TypeError, ValueError) as error:
-        if not any(hasattr(cache, "bits") for cache in caches):
-            raise
-        raise ArgumentError(
-            f"{info_of(model).name} cannot attend to a quantized cache ({brief(error)}). "
-            "Use no kv_bits."
-        ) from error
-    quantize_caches(caches, options)
     return logits

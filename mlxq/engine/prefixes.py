@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxq import upstream
 from mlxq.arrays import HostArray
+from mlxq.runtime.caches import CachesElsewhere
 
 Caches = list[Any]  # one for each layer
 # The end of the last user turn, and the end of its reply.
@@ -135,6 +136,8 @@ def capacity(cache: Any) -> int:
 
 
 def keeps_every_token(cache: Any) -> bool:
+    if isinstance(cache, CachesElsewhere):
+        return can_be_trimmed(cache.kinds)
     # Not `is_trimmable`: sliding and chunked caches say so only until they have lost tokens.
     return type(cache) in (upstream.KVCache, upstream.QuantizedKVCache)
 

@@ -19,6 +19,7 @@ class ModelInfo:
     dtype: str | None = None
     context_length: int | None = None
     vocabulary_size: int | None = None
+    ranks: int = 1  # that share its layers; with several, a call waits for the others
     # A draft model is passed without its tokenizer, which must still be checked.
     tokenizer: TokenizerWrapper | None = field(default=None, repr=False, compare=False)
 

@@ -25,15 +25,21 @@ def value_bytes(value: Value, backend: Backend) -> int:
     return int(total)
 
 
-def require_room(folder: Path, values: Iterable[Value], backend: Backend) -> int:
+def available_memory(backend: Backend) -> int:
+    return _working_set(backend) or device.host_memory()
+
+
+def require_room(folder: Path | str, values: Iterable[Value], backend: Backend) -> int:
     """The bytes that the weights need, if this machine has them."""
     needed = sum(value_bytes(value, backend) for value in values)
-    working_set = device.gpu_working_set() if backend.name != "cpu" else None
-    available = working_set or device.host_memory()
+    available = available_memory(backend)
     if needed < available:
         return needed
-    remedy = "Use a smaller model, or one with fewer bits."
-    if working_set:
+    remedy = (
+        "Use a smaller model, or one with fewer bits, or split it across more machines with "
+        "`mlx.launch --hostfile FILE -- mlxq ...` (see docs/distributed.md)."
+    )
+    if _working_set(backend):
         limit = "that macOS lets the GPU use"
         remedy += (
             " If this Mac has RAM to spare, raise the limit: "
@@ -45,6 +51,10 @@ def require_room(folder: Path, values: Iterable[Value], backend: Backend) -> int
         f"{folder} needs {_size(needed)} for its weights, more than the {_size(available)} "
         f"{limit}. {remedy}"
     )
+
+
+def _working_set(backend: Backend) -> int | None:
+    return device.gpu_working_set() if backend.name != "cpu" else None
 
 
 def _size(count: int) -> str:

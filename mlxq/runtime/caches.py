@@ -5,13 +5,25 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import mlx.nn as nn
+
 from mlxq import upstream
 from mlxq.arrays import round_up
-from mlxq.errors import ArgumentError, warn
+from mlxq.errors import ArgumentError, brief, warn
+from mlxq.model.info import info_of
 from mlxq.runtime.options import Options
 
 # Room for this much of the reply is made along with the prompt's.
 _REPLY_ROOM = 128
+
+
+class CachesElsewhere:
+    """One item in a list of caches for all that other ranks hold. `kinds` are empty examples."""
+
+    state, nbytes, keys = (), 0, None
+
+    def __init__(self, kinds: list[Any]) -> None:
+        self.kinds = kinds
 
 
 @contextlib.contextmanager
@@ -28,8 +40,24 @@ def room_made_at_once(caches: list[Any], prompt: int, reply: float) -> Iterator[
 
 
 def warn_if_none_quantizes(caches: list[Any], options: Options) -> None:
-    if options.kv_bits and not any(map(_allows_quantizing, caches)):
+    others = [kind for c in caches if isinstance(c, CachesElsewhere) for kind in c.kinds]
+    if options.kv_bits and not any(map(_allows_quantizing, [*caches, *others])):
         warn("kv_bits has no effect: this model's caches are all sliding or recurrent.")
+
+
+@contextlib.contextmanager
+def quantizing(model: nn.Module, caches: list[Any], options: Options) -> Iterator[None]:
+    """Around each call of the model."""
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError) as error:
+        if not any(hasattr(cache, "bits") for cache in caches):
+            raise
+        raise ArgumentError(
+            f"{info_of(model).name} cannot attend to a quantized cache ({brief(error)}). "
+            "Use no kv_bits."
+        ) from error
+    quantize_caches(caches, options)
 
 
 def quantize_caches(caches: list[Any], options: Options) -> None:

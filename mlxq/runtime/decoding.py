@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq import upstream
-from mlxq.errors import ArgumentError, GenerationError, brief
+from mlxq.errors import GenerationError
 from mlxq.model.info import info_of
-from mlxq.runtime.caches import quantize_caches, room_made_at_once, warn_if_none_quantizes
+from mlxq.runtime.caches import quantizing, room_made_at_once, warn_if_none_quantizes
 from mlxq.runtime.grammar import Constraint
 from mlxq.runtime.options import Options
 from mlxq.runtime.sampling import Sampler
@@ -54,16 +54,8 @@ def generate_tokens(
         given = {}
         if embeddings is not None and start is not None:
             given["input_embeddings"] = embeddings[None, start : start + len(tokens)]
-        try:
+        with quantizing(model, caches, options):
             logits: mx.array = model(tokens[None], cache=caches, **given)
-        except (AttributeError, TypeError, ValueError) as error:
-            if not any(hasattr(cache, "bits") for cache in caches):
-                raise
-            raise ArgumentError(
-                f"{info_of(model).name} cannot attend to a quantized cache ({brief(error)}). "
-                "Use no kv_bits."
-            ) from error
-        quantize_caches(caches, options)
         return logits
 
     def plan(tokens: mx.array, start: int | None = None) -> Step:
@@ -83,13 +75,15 @@ def generate_tokens(
 
     # A GPU is given the next step before this one is read, so that it never waits for Python.
     looks_ahead = mx.default_device() == mx.gpu and info_of(model).backend != "cpu"
-    looks_ahead &= constraint is None  # its mask depends on the token before
+    # A constraint's mask depends on the token before, and a call across ranks is not lazy.
+    is_lazy = constraint is None and info_of(model).ranks == 1
+    looks_ahead &= is_lazy
     pending = step(mx.array(prompt[-1:]), len(prompt) - 1)
     if loop:
         yield from loop(Decoder(run, step, caches, sampler, looks_ahead), prompt, pending, count)
         return
     # A CPU's next step is only planned meanwhile. Starting it would copy the caches still in use.
-    plans_ahead = info_of(model).backend == "cpu" and constraint is None
+    plans_ahead = info_of(model).backend == "cpu" and is_lazy
     while count > 0:
         count -= 1
         token, largest = pending
