@@ -46,7 +46,7 @@ public final class ChatSession: Sendable {
     self.thinking = thinking
     id = model.connection.newID()
     let preamble = system.map { [Message(role: "system", content: $0)] } ?? []
-    transcript = Locked(Transcript(preamble + history))
+    transcript = Locked(Transcript(history.first?.role == "system" ? history : preamble + history))
   }
 
   deinit { model.connection.post(.init(op: "close", id: model.connection.newID(), session: id)) }

@@ -19,7 +19,9 @@ final class ChildProcess: Sendable {
     let (input, stdin) = try Socket.pair()
     let (output, stdout) = try Socket.pair()
     let (errors, stderr) = try Socket.pair()
-    let watcher = ["/bin/sh", "-c", "read line; kill -s KILL 0", "mlxq-watcher"]
+    // A Mac's sh is bash, whose `read` gives up after TMOUT and may inherit `set -e`.
+    let script = "unset TMOUT; read line || :; kill -s KILL 0"
+    let watcher = ["/bin/sh", "-c", script, "mlxq-watcher"]
     let group = try spawn(watcher, group: 0, streams: [watched, watched, watched])
     do {
       self.pid = try spawn(command, group: group, streams: [stdin, stdout, stderr])

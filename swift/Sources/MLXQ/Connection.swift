@@ -85,7 +85,7 @@ final class Connection: Sendable {
     do {
       for line in try buffer.withLock({ try $0.lines(adding: bytes) }) {
         if state.withLock({ $0.wasGreeted }) {
-          try route(Wire.Event(line: line))
+          if let event = try Wire.Event(line: line) { try route(event) }
         } else {
           try greet(line)
         }

@@ -6,6 +6,7 @@ struct Transcript {
   private var earlier: [ChatSession.Message]
   private var question = ""
   private var answer: String?
+  private var before: (reasoning: String, usage: Usage?) = ("", nil)
 
   init(_ messages: [ChatSession.Message]) { earlier = messages }
 
@@ -17,7 +18,10 @@ struct Transcript {
   }
 
   mutating func begin(_ turn: Int, question: String) {
+    // An open turn with nothing read is not in `messages`, so the reply before it is the latest.
+    let latest = openTurn != nil && answer == nil ? before : (reasoning: reasoning, usage: usage)
     self = Transcript(messages)
+    before = latest
     self.question = question
     openTurn = turn
   }
@@ -44,6 +48,9 @@ struct Transcript {
   }
 
   mutating func discard(_ turn: Int) {
-    if turn == openTurn { self = Transcript(earlier) }
+    guard turn == openTurn else { return }
+    (reasoning, usage) = before
+    answer = nil
+    openTurn = nil
   }
 }

@@ -60,6 +60,12 @@ enum Wire {
     let protocols: [Int]
   }
 
+  struct Heading: Decodable {
+    let event: String
+
+    var isKnown: Bool { ["progress", "text", "done", "cancelled", "error"].contains(event) }
+  }
+
   struct Event: Decodable, Sendable {
     let event: String
     let id: Int?
@@ -70,12 +76,16 @@ enum Wire {
     let usage: Usage?
     let kind, message: String?
 
-    init(line: Data) throws {
+    /// Nil for a kind that is newer than this package, whose fields may have any type.
+    init?(line: Data) throws {
       let decoder = JSONDecoder()
       decoder.keyDecodingStrategy = .convertFromSnakeCase
       do {
         self = try decoder.decode(Event.self, from: line)
       } catch {
+        if let heading = try? decoder.decode(Heading.self, from: line), !heading.isKnown {
+          return nil
+        }
         throw Wire.unreadable(String(decoding: line.prefix(200), as: UTF8.self))
       }
     }

@@ -13,7 +13,7 @@ struct LineBufferTests {
       for start in stride(from: 0, to: bytes.count, by: size) {
         lines += try buffer.lines(adding: bytes[start..<min(start + size, bytes.count)])
       }
-      #expect(try lines.map { try Wire.Event(line: $0).text } == texts)
+      #expect(try lines.map { try Wire.Event(line: $0)?.text } == texts)
     }
   }
 

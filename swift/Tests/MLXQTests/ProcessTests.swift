@@ -22,8 +22,16 @@ import Testing
     #expect(error.hasPrefix("badModel") && error.contains(scratch.url.lastPathComponent))
   }
 
+  @Test func aBadArgumentToALoadIsAnInvalidRequest() async {
+    let refusal = #"echo '{"event": "error", "id": 1, "kind": "argument", "message": "No."}'"#
+    let error = await failure { try await start("\(hello); \(refusal); exec sleep 600") }
+    #expect(error == "invalidRequest: No.")
+  }
+
   @Test func anotherProtocolIsAMismatch() async {
-    for script in [#"echo '{"event": "hello", "protocols": [2]}'"#, "\(hello); echo nonsense"] {
+    let newer = #"echo '{"event": "hello", "protocols": [2]}'"#
+    let misshapen = #"echo '{"event": "text", "id": 1, "text": 5}'"#
+    for script in [newer, "\(hello); echo nonsense", "\(hello); \(misshapen)"] {
       let error = await failure { try await start("\(script); exec sleep 600") }
       #expect(error.hasPrefix("protocolMismatch"))
     }
@@ -36,7 +44,7 @@ import Testing
   }
 
   @Test func earlyPrintsAndNewerEventsArePassedOver() async throws {
-    let newer = #"echo '{"event": "weather", "id": 1, "sky": "blue"}'"#
+    let newer = #"echo '{"event": "weather", "id": 1, "text": {"sky": "blue"}}'"#
     let model = try await start("echo '{ noise'; \(hello); \(newer); \(loaded); exec sleep 600")
     #expect(model.info.format == "f")
   }

@@ -38,6 +38,19 @@ import Testing
     #expect(session.reasoning == "Two and two.")
   }
 
+  @Test func aFailedTurnKeepsTheLatestReplysFigures() async throws {
+    let session = ChatSession(model)
+    _ = try await session.respond(to: "think")
+    let usage = try #require(session.usage)
+    #expect(await failure { try await session.respond(to: "") }.hasPrefix("invalidRequest"))
+    #expect(session.usage == usage && session.reasoning == "Two and two.")
+  }
+
+  @Test func theHistorysSystemPromptComesFirst() {
+    let history = ChatSession(model, system: "Old.").messages
+    #expect(ChatSession(model, system: "New.", history: history).messages == history)
+  }
+
   @Test func cancellingStopsOneSessionAndNotAnother() async throws {
     let sessions = [ChatSession(model), ChatSession(model)]
     let tasks = sessions.map { session in Task { try await session.respond(to: "loop") } }
