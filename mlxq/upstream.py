@@ -72,6 +72,7 @@ __all__ = [
     "set_chat_renderer",
     "swiglu",
     "unwrapped",
+    "wrap_tokenizer",
 ]
 
 
@@ -97,6 +98,20 @@ def set_chat_renderer(tokenizer: TokenizerWrapper, render: Callable[..., str]) -
 def unwrapped(tokenizer: TokenizerWrapper) -> Any:
     """The tokenizer of transformers' inside."""
     return tokenizer._tokenizer
+
+
+def wrap_tokenizer(tokenizer: Any, detokenizer: Any, end_ids: set[int]) -> TokenizerWrapper:
+    """One that was built in memory, with the parser of tool calls that its template needs."""
+    tools = {}
+    if kind := tokenizer_utils._infer_tool_parser(tokenizer):
+        module = importlib.import_module(f"mlx_lm.tool_parsers.{kind}")
+        tools = {
+            "tool_parser": module.parse_tool_call,
+            "tool_call_start": module.tool_call_start,
+            "tool_call_end": module.tool_call_end,
+        }
+        tokenizer.init_kwargs["tool_parser_type"] = kind
+    return TokenizerWrapper(tokenizer, detokenizer, end_ids, **tools)
 
 
 def load_tokenizer(folder: Path, config: dict[str, Any]) -> TokenizerWrapper:

@@ -247,7 +247,7 @@ def test_files_are_chosen_in_paddles_order(tmp_path, monkeypatch, first):
     api = SimpleNamespace(model_info=lambda *_, **__: SimpleNamespace(siblings=files))
     fetched = set()
 
-    def snapshot(repo, revision, allow_patterns):
+    def snapshot(repo, revision, allow_patterns, tqdm_class):
         fetched.update(name for name in allow_patterns if not name.endswith(".json"))
         return tmp_path
 

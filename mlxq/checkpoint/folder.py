@@ -1,11 +1,13 @@
-"""A model folder, opened: its config and its tensors' headers, but none of their data."""
+"""A model, opened: its config and its tensors' headers, but none of their data."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlxq.checkpoint.gguf import files as gguf_files
+from mlxq.checkpoint.gguf.header import Header
 from mlxq.checkpoint.jsonfile import read_json
-from mlxq.checkpoint.shards import read_tensors
+from mlxq.checkpoint.shards import is_complete_without_gguf, read_tensors
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.errors import CheckpointError
 
@@ -15,10 +17,21 @@ class Checkpoint:
     folder: Path
     config: dict[str, Any]
     tensors: dict[str, Tensor]
+    # Of a GGUF model. It stands for every other file, so `config` is empty.
+    gguf: Header | None = None
+
+    @classmethod
+    def of_gguf(cls, header: Header) -> "Checkpoint":
+        return cls(header.path.parent, {}, header.tensors, header)
+
+    @property
+    def location(self) -> Path:
+        """The path that opens this model again."""
+        return self.gguf.path if self.gguf else self.folder
 
     @property
     def config_path(self) -> Path:
-        return self.folder / "config.json"
+        return self.gguf.path if self.gguf else self.folder / "config.json"
 
     @property
     def quantization_config(self) -> dict[str, Any]:
@@ -39,12 +52,29 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return nested if isinstance(nested, dict) else config
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def model_in(folder: Path, tag: str | None = None) -> Path:
+    """The folder itself, or the GGUF file in it that is meant."""
+    try:
+        if tag is None and is_complete_without_gguf([path.name for path in folder.iterdir()]):
+            return folder
+        names = gguf_files.names_in(folder)
+    except OSError:  # opening it explains
+        return folder
+    if tag is None and not gguf_files.models_among(names):
+        return folder
+    return folder / gguf_files.choose(folder, names, tag)
+
+
+def open_checkpoint(location: Path) -> Checkpoint:
+    """`location` is a folder or a GGUF file."""
+    folder = location if gguf_files.is_gguf(location) else model_in(location)
+    if gguf_files.is_gguf(folder):
+        return Checkpoint.of_gguf(gguf_files.read_model(folder))
     try:
         if not (folder / "config.json").exists():
             raise CheckpointError(
                 f"{folder} has no config.json. Give the folder that holds a model's config, "
-                "weights and tokenizer."
+                "weights and tokenizer, or a GGUF file."
             )
         return Checkpoint(folder, read_json(folder / "config.json"), read_tensors(folder))
     except OSError as error:

@@ -1,12 +1,15 @@
-"""From what a user typed to a folder on this machine, downloading only what is needed."""
+"""From what a user typed to a model on this machine, downloading only what is needed."""
 
 import glob
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from mlxq.checkpoint import shards
+from mlxq.checkpoint.folder import model_in
+from mlxq.checkpoint.gguf import files as gguf_files
 from mlxq.checkpoint.jsonfile import read_json
 from mlxq.checkpoint.progress import Progress, download_bar
 from mlxq.errors import ArgumentError, CheckpointError, brief, warn
@@ -21,19 +24,42 @@ def locate(
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> Path:
-    """The model's folder. A path to a file in it stands for the folder."""
-    text = os.fspath(path_or_hub_id)
+    """The model's folder, or its GGUF file. A path to any other file stands for its folder."""
+    text, tag = split_tag(os.fspath(path_or_hub_id))
     path = Path(os.path.expanduser(text))
     if text and os.path.exists(path):
         if revision is not None:
             raise ArgumentError(f"{path} is a local path, so it has no revisions. Leave that out.")
-        return path if path.is_dir() else path.parent
+        if tag is None and gguf_files.is_gguf(path):
+            return path
+        return model_in(path if path.is_dir() else path.parent, tag)
     if not isinstance(path_or_hub_id, str) or not _HUB_ID.fullmatch(text):
         raise CheckpointError(
             f"{text or repr(text)} does not exist. "
-            "Give the path of a model's folder, or a hub id such as owner/name."
+            "Give the path of a model's folder or GGUF file, or a hub id such as owner/name."
         )
-    return _download(text, revision, progress)
+    return _download(text, tag, revision, progress)
+
+
+def split_tag(text: str) -> tuple[str, str | None]:
+    """Of owner/name:Q4_K_M, the place and the tag. A path that exists may have colons."""
+    place, _, tag = text.rpartition(":")
+    return (
+        (place, tag)
+        if place and tag and not os.path.exists(os.path.expanduser(text))
+        else (text, None)
+    )
+
+
+def gguf_parts(repo: str, names: Collection[str], tag: str | None) -> list[str]:
+    """The GGUF files that are meant among a hub model's. Empty if its other weights are."""
+    if tag is None and (
+        shards.is_complete_without_gguf(names) or not gguf_files.models_among(names)
+    ):
+        return []
+    parts = gguf_files.parts_of(gguf_files.choose(repo, names, tag))
+    gguf_files.require_parts(repo, parts, names)
+    return parts
 
 
 def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
@@ -48,11 +74,11 @@ def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
         return {}
 
 
-def _download(repo: str, revision: str | None, progress: Progress | None) -> Path:
+def _download(repo: str, tag: str | None, revision: str | None, progress: Progress | None) -> Path:
     from huggingface_hub import errors
 
     try:
-        return _fetch(repo, revision, progress)
+        return _fetch(repo, tag, revision, progress)
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -70,7 +96,7 @@ def _download(repo: str, revision: str | None, progress: Progress | None) -> Pat
         # The hub's client passes on the exceptions of whichever HTTP library it uses.
         if type(error).__module__.startswith("mlxq."):
             raise
-        if cached := _cached(repo, revision):
+        if cached := _cached(repo, tag, revision):
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 warn(f"{repo} cannot be fetched ({brief(error)}); using the cached copy.")
             return cached
@@ -80,28 +106,42 @@ def _download(repo: str, revision: str | None, progress: Progress | None) -> Pat
         ) from error
 
 
-def _fetch(repo: str, revision: str | None, progress: Progress | None) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+def _fetch(repo: str, tag: str | None, revision: str | None, progress: Progress | None) -> Path:
+    from huggingface_hub import HfApi, snapshot_download
 
     info = HfApi().model_info(repo, revision=revision)
     names = [sibling.rfilename for sibling in info.siblings or []]
+    parts = gguf_parts(repo, names, tag)
+    patterns = [glob.escape(name) for name in parts or _folder_files(repo, revision, names)]
+    bar = download_bar(progress) if progress else None
+    folder = snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+    return Path(folder, *parts[:1])
+
+
+def _folder_files(repo: str, revision: str | None, names: Collection[str]) -> list[str]:
+    from huggingface_hub import hf_hub_download
+
     weights = shards.loose_weight_files(names)
     if index := shards.index_name(names):
         listed = shards.read_index(Path(hf_hub_download(repo, index, revision=revision)))
         weights = sorted(set(listed.values()).intersection(names)) or weights
     if not weights:
         raise shards.no_weights_error(repo, names)
-    wanted = [*filter(_SUPPORT_FILE.fullmatch, names), *weights]
-    patterns = [glob.escape(name) for name in wanted]
-    bar = download_bar(progress) if progress else None
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+    return [*filter(_SUPPORT_FILE.fullmatch, names), *weights]
 
 
-def _cached(repo: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _cached(repo: str, tag: str | None, revision: str | None) -> Path | None:
+    from huggingface_hub import snapshot_download
 
     try:
-        config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    except ValueError:  # not a valid hub id
+        # Asking for no file finds the revision's folder, however little of it was fetched.
+        folder = Path(
+            snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
+        )
+    except (OSError, ValueError):  # not cached, or not a valid hub id
         return None
-    return Path(config).parent if isinstance(config, str) else None
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    if tag is not None and not gguf_files.matching(gguf_files.models_among(names), tag):
+        return None
+    parts = gguf_parts(repo, names, tag)
+    return folder.joinpath(*parts[:1]) if parts or "config.json" in names else None

@@ -38,7 +38,7 @@ def read_header(path: Path) -> Header:
     metadata = entries.pop("__metadata__", None)
     start = 8 + len(text)
     tensors = {name: _tensor(path, name, entry, start) for name, entry in entries.items()}
-    _check_extents(path, list(tensors.values()), file_size)
+    check_extents(path, list(tensors.values()), file_size)
     return Header(tensors, metadata if isinstance(metadata, dict) else {})
 
 
@@ -106,7 +106,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> Tensor:
     return tensor
 
 
-def _check_extents(path: Path, tensors: list[Tensor], file_size: int) -> None:
+def check_extents(path: Path, tensors: list[Tensor], file_size: int) -> None:
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
     if needed > file_size:
         raise _damaged(

@@ -15,7 +15,7 @@ PADDLE_SUFFIX = ".pdparams"
 _PADDLE_FILE = f"model_state{PADDLE_SUFFIX}"
 _PADDLE_INDEX = f"{_PADDLE_FILE}.index.json"
 _PADDLE_RANK_FILE = re.compile(r".*[._](tp|pp)\d+.*\.pdparams")
-_FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".npz", ".h5", ".msgpack")
+_FOREIGN_SUFFIXES = (".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".msgpack")
 
 
 def index_name(names: Collection[str]) -> str | None:
@@ -57,6 +57,11 @@ def loose_weight_files(names: Collection[str]) -> list[str]:
     return [name for name in files if not name.startswith("consolidated")] or files
 
 
+def is_complete_without_gguf(names: Collection[str]) -> bool:
+    """If so, a GGUF file among `names` is only a copy, to be used when it is asked for."""
+    return "config.json" in names and bool(loose_weight_files(names))
+
+
 def no_weights_error(place: object, names: Collection[str]) -> Exception:
     if ranks := list(filter(_PADDLE_RANK_FILE.fullmatch, _visible(names))):
         return UnsupportedError(
@@ -74,7 +79,7 @@ def no_weights_error(place: object, names: Collection[str]) -> Exception:
             "Use a safetensors copy of the model."
         )
     return CheckpointError(
-        f"{place} has no weight files (*{SUFFIX} or *{PADDLE_SUFFIX}). {FETCH_AGAIN}"
+        f"{place} has no weight files (*{SUFFIX}, *.gguf or *{PADDLE_SUFFIX}). {FETCH_AGAIN}"
     )
 
 

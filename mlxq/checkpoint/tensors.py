@@ -1,5 +1,6 @@
 """A tensor in a file, read by offset and only when asked: mapped pages would count as memory."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from io import FileIO
@@ -27,9 +28,20 @@ HOST_TYPES: dict[str, np.dtype[Any]] = {
 FLOATS = ("F16", "BF16", "F32", "F64")
 
 
+@functools.cache
+def block_size(dtype: str) -> tuple[int, int]:
+    """The fewest values that fill whole bytes, and those bytes. Other names are ggml's."""
+    if dtype in HOST_TYPES:
+        return 2 if dtype == "Q4" else 1, HOST_TYPES[dtype].itemsize
+    import gguf
+
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+    return values, size
+
+
 def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
-    count = math.prod(shape)
-    return count // 2 if dtype == "Q4" else count * HOST_TYPES[dtype].itemsize
+    values, size = block_size(dtype)
+    return math.prod(shape) // values * size
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +61,15 @@ class Tensor:
     def nbytes(self) -> int:
         return stored_bytes(self.dtype, self.shape)
 
+    @property
+    def _row_bytes(self) -> int:
+        return stored_bytes(self.dtype, self.shape[-1:])
+
+    @property
+    def _host_type(self) -> np.dtype[Any]:
+        """ggml's blocks are read as bytes."""
+        return HOST_TYPES.get(self.dtype, HOST_TYPES["U8"])
+
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} {list(self.shape)})"
 
@@ -67,14 +88,15 @@ class Tensor:
         values = np.empty(self.nbytes, np.uint8)
         with self._open() as file:
             self._fill(file, 0, values)
-        shape = (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "Q4" else self.shape
+        shape = (
+            self.shape if block_size(self.dtype)[0] == 1 else (*self.shape[:-1], self._row_bytes)
+        )
         order: Any = "F" if self.column_major else "C"
-        return values.view(HOST_TYPES[self.dtype]).reshape(shape, order=order)
+        return values.view(self._host_type).reshape(shape, order=order)
 
     def read_rows(self, start: int, stop: int) -> HostArray:
         """Rows `start:stop` as a matrix. Every axis but the last counts towards the rows."""
-        dtype = HOST_TYPES[self.dtype]
-        row_bytes = stored_bytes(self.dtype, self.shape[-1:])
+        dtype, row_bytes = self._host_type, self._row_bytes
         if start == stop:
             return np.empty((0, row_bytes // dtype.itemsize), dtype)
         if self.column_major:

@@ -1,11 +1,12 @@
-"""A folder's tokenizer, and every token that ends a turn."""
+"""A model's tokenizer, and every token that ends a turn."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from mlxq import upstream
-from mlxq.checkpoint.folder import text_config
+from mlxq.checkpoint.folder import Checkpoint, text_config
+from mlxq.checkpoint.gguf.tokenizer import load_gguf_tokenizer
 from mlxq.checkpoint.jsonfile import read_optional_json
 from mlxq.checkpoint.paddle_template import read_paddle_template
 from mlxq.checkpoint.paddle_tokenizers import load_paddle_tokenizer
@@ -27,6 +28,12 @@ _END_OF_TURN = (
     "<|END_OF_TURN_TOKEN|>",
     "<|end|>",
 )
+
+
+def tokenizer_of(checkpoint: Checkpoint, config: dict[str, Any]) -> upstream.TokenizerWrapper:
+    if checkpoint.gguf:
+        return load_gguf_tokenizer(checkpoint.gguf)
+    return load_tokenizer(checkpoint.folder, config)
 
 
 def load_tokenizer(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:

@@ -15,7 +15,7 @@ from mlxq.backends import device
 from mlxq.checkpoint.folder import text_config
 from mlxq.checkpoint.hub import locate
 from mlxq.checkpoint.textfile import LongText, open_long_text
-from mlxq.checkpoint.tokenizer import load_tokenizer
+from mlxq.checkpoint.tokenizer import tokenizer_of
 from mlxq.errors import ArgumentError, CheckpointError, InsufficientMemoryError, warn
 from mlxq.evaluation.scoring import Tally, score
 from mlxq.evaluation.tokens import Tokens
@@ -112,7 +112,7 @@ def _examine(
     checkpoint = open_for_loading(locate(choice.name, choice.revision))
     plan = make_plan(checkpoint, read_contents(checkpoint)[1])
     config = plan.architecture.config
-    tokenizer = load_tokenizer(checkpoint.folder, config)
+    tokenizer = tokenizer_of(checkpoint, config)
     file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     tokens = Tokens(text.pieces(), tokenizer, most_tokens, file)
     if tokens.count < 2:

@@ -13,7 +13,7 @@ from mlxq.backends.selection import BACKENDS, select_backend
 from mlxq.checkpoint.folder import text_config
 from mlxq.checkpoint.hub import locate
 from mlxq.checkpoint.progress import Progress
-from mlxq.checkpoint.tokenizer import load_tokenizer
+from mlxq.checkpoint.tokenizer import tokenizer_of
 from mlxq.errors import ArgumentError
 from mlxq.formats.registry import read_contents
 from mlxq.model.assembly import fill_model, make_layer
@@ -41,7 +41,8 @@ def load(
     """Load a model as it was published, with its weights kept packed.
 
     Args:
-        path_or_hub_id: A model's folder, a file in it, or a hub id such as "owner/name".
+        path_or_hub_id: A model's folder, a file in it, a GGUF file, or a hub id such as
+            "owner/name". "owner/name:Q4_K_M" chooses among several GGUF files.
         dtype: The activations' type. By default it is the checkpoint's own on Metal. On a CPU it
             is float32, rounded to 8 bits on the way into each integer product; a type that is
             named is never rounded further.
@@ -66,11 +67,11 @@ def load(
     format_name, contents = read_contents(checkpoint)
     plan = make_plan(checkpoint, contents)
     config = plan.architecture.config
-    tokenizer = load_tokenizer(checkpoint.folder, config)
+    tokenizer = tokenizer_of(checkpoint, config)
 
     wanted = FLOAT_TYPES[dtype] if dtype else None
     chosen = select_backend(backend, wanted, checkpoint_dtype(contents))
-    require_room(checkpoint.folder, [*plan.values.values(), *plan.extra_heads.values()], chosen)
+    require_room(checkpoint.location, [*plan.values.values(), *plan.extra_heads.values()], chosen)
     report, steps = progress or (lambda *_: None), len(plan.values) + 1
     report("load", 0, steps)
     model = _carry_out(plan, chosen, lambda: report("load", steps - 1 - len(plan.values), steps))

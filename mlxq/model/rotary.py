@@ -38,6 +38,9 @@ def correct_scaling(model: nn.Module, config: Config) -> None:
                     config.get("max_position_embeddings"),
                 )
     for owner in owners:
+        if "period_factors" in scaling:  # our own key: GGUF stores the factors, not their formula
+            factors = mx.array(scaling["period_factors"], mx.float32)
+            owner.rope._freqs = _periods(2 * factors.size, config["rope_theta"]) * factors
         if kind == "yarn" and hasattr(owner.rope, "mscale"):
             if scaling.get("attention_factor"):
                 owner.rope.mscale = scaling["attention_factor"]

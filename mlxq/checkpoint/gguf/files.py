@@ -1,0 +1,141 @@
+"""Which GGUF files make one model, and which model of several is meant."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+from mlxq.checkpoint.gguf.header import MAGIC, Header, read_header
+from mlxq.errors import ArgumentError, CheckpointError
+
+SUFFIX = ".gguf"
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# Vision towers and importance matrices are published in the same container.
+_COMPANION = re.compile(r"mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])(UD-)?([IT]?Q\d(_[a-z0-9]{1,3})*|B?FP?(16|32)|(MX|NV)FP4(_MOE)?)(?![a-z0-9])",
+    re.IGNORECASE,
+)
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name, or else by its first bytes: some stores name files by their hashes."""
+    if path.suffix.lower() == SUFFIX:
+        return not path.is_dir()
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def parts_of(name: str) -> list[str]:
+    """The files of the model that this file belongs to, in order."""
+    part = _PART.fullmatch(name)
+    if not part or not 0 < int(part[2]) <= int(part[3]):
+        return [name]
+    return [f"{part[1]}-{n:05}-of-{part[3]}{part[4]}" for n in range(1, int(part[3]) + 1)]
+
+
+def models_among(names: Collection[str]) -> list[str]:
+    """The first file of each model. Names may include folders."""
+    files = (PurePosixPath(name) for name in names if name.lower().endswith(SUFFIX))
+    return sorted(
+        {
+            parts_of(str(file))[0]
+            for file in files
+            if not any(part.startswith(".") for part in file.parts) and not _is_companion(file.name)
+        }
+    )
+
+
+def choose(place: object, names: Collection[str], tag: str | None) -> str:
+    """The first file of the one model that `tag` names: by quantization, or by file name."""
+    models = models_among(names)
+    if not models:
+        raise ArgumentError(
+            f"{place} has no GGUF model, so :{tag} chooses nothing. Leave that out."
+        )
+    found = models if tag is None else matching(models, tag)
+    if len(found) == 1:
+        return found[0]
+    choices = [_shortest_tag(models, model) for model in found or models]
+    if tag is None:
+        cause = f"holds {len(models)} GGUF models"
+    else:
+        cause = f"has {len(found) or 'no'} GGUF models that match {tag}"
+    example = "Q4_K_M" if "Q4_K_M" in choices else choices[0]
+    raise ArgumentError(
+        f"{place} {cause}. Choose one, as in {place}:{example}. "
+        f"The choices are {', '.join(choices)}."
+    )
+
+
+def names_in(folder: Path) -> list[str]:
+    """Publishers put each split model in a folder of its own."""
+    paths = (path for depth in ("", "*/") for path in folder.glob(f"{depth}*.[gG][gG][uU][fF]"))
+    return [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
+
+
+def read_model(path: Path, read: Callable[[Path], Header] = read_header) -> Header:
+    """The metadata of a model and the tensors of all its files, given any one of them."""
+    paths = [path.with_name(name) for name in parts_of(path.name)]
+    if read is read_header and len(paths) > 1:
+        require_parts(path.parent, [p.name for p in paths], {p.name for p in paths if p.exists()})
+    first = read(paths[0])
+    count = first.get("split.count", int) or 1
+    if count != len(paths):
+        raise CheckpointError(
+            f"{paths[0]} is one of {count} files of a model, but its name does not say so. Keep "
+            f"the published names, such as NAME-00001-of-{count:05}{SUFFIX}."
+        )
+    tensors = {}
+    for number, header in enumerate([first, *map(read, paths[1:])]):
+        if (header.get("split.no", int) or 0) != number:
+            raise header.damaged(f"is not part {number + 1} of its model")
+        for name, tensor in header.tensors.items():
+            if name in tensors:
+                raise tensor.damaged("is also in an earlier file of the model")
+            tensors[name] = tensor
+    if (stated := first.get("split.tensors.count", int)) not in (None, len(tensors)):
+        raise first.damaged(f"counts {stated} tensors, but the model's files hold {len(tensors)}")
+    return Header(first.path, first.metadata, tensors)
+
+
+def require_parts(place: object, parts: list[str], present: Collection[str]) -> None:
+    if missing := [name for name in parts if name not in present]:
+        raise CheckpointError(
+            f"{place} lacks {missing[0]}, one of the model's {len(parts)} files. "
+            "The download may be incomplete: fetch that file and try again."
+        )
+
+
+def _is_companion(name: str) -> bool:
+    # "model-Q4_K_M-imatrix.gguf" is a model that was made with one.
+    return bool(_COMPANION.search(name)) and ("mmproj" in name.lower() or not _quantization(name))
+
+
+def _quantization(name: str) -> str:
+    found = [match[0] for match in _QUANTIZATION.finditer(name)]
+    return found[-1].upper() if found else ""
+
+
+def matching(models: list[str], tag: str) -> list[str]:
+    """By the strictest rule that any model meets."""
+    tag = parts_of(tag)[0].lower()
+    word = re.compile(rf"(^|[-_./]){re.escape(tag)}[-./]")
+    rules: tuple[Callable[[str], object], ...] = (
+        lambda name: tag in (name, name.removesuffix(SUFFIX)),
+        lambda name: _quantization(name).lower() == tag,
+        lambda name: word.search(name + "."),
+    )
+    for rule in rules:
+        if found := [model for model in models if rule(model.lower())]:
+            return found
+    return []
+
+
+def _shortest_tag(models: list[str], model: str) -> str:
+    tag = _quantization(model)
+    return tag if tag and matching(models, tag) == [model] else model
