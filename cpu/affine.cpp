@@ -4,39 +4,12 @@
 //   inputs   codes, scales, offsets (zeros or biases; the scales again if there are neither)
 //   numbers  group, zero, whether offsets are zeros, whether they are biases
 //
-// `arrange` regroups each block of 32 codes into bit planes (3 bits = 2 + 1, 5 = 4 + 1, 6 = 4 + 2),
-// so that a shift and a mask per plane give four codes as four bytes.
+// `arrange` regroups the bit streams into planes.
+#include "planes.h"
 #include "rounded.h"
 #include "tiles.h"
 
 namespace {
-
-// Calls body(width, low) for each plane: it holds bits low to low + width - 1 of every code, in
-// the block's words low to low + width - 1.
-template <class Body>
-INLINE void for_each_plane(Body body) {
-  unrolled<4>([&](auto step) LAMBDA {
-    constexpr int kWidth = 8 >> step, kLow = BITS & ~(2 * kWidth - 1);
-    if constexpr ((BITS & kWidth) != 0) {
-      body(std::integral_constant<int, kWidth>(), std::integral_constant<int, kLow>());
-    }
-  });
-}
-
-INLINE void stream_to_planes(uint32_t* block) {
-  Words stream[BITS], planes[BITS] = {};
-  std::memcpy(stream, block, sizeof stream);
-  unrolled<32>([&](auto i) LAMBDA {
-    constexpr int kWord = i * BITS / 32, kShift = i * BITS % 32, kQuad = i / 4, kByte = i % 4;
-    Words code = stream[kWord] >> kShift;
-    if constexpr (kShift + BITS > 32) code |= stream[kWord + 1] << (32 - kShift);
-    for_each_plane([&](auto width, auto low) LAMBDA {
-      const Words part = code >> int(low) & ((1u << width) - 1);
-      planes[low + kQuad * width / 8] |= part << (kQuad * width % 8 + 8 * kByte);
-    });
-  });
-  std::memcpy(block, planes, sizeof planes);
-}
 
 class Affine {
  public:
@@ -71,18 +44,7 @@ class Affine {
 
   template <int Quad>
   static INLINE Words quad(const uint32_t* codes) {
-    if constexpr (BITS == 8) return load<Words>(codes + Quad * kLanes);
-    Words bytes = {};
-    for_each_plane([&](auto width, auto low) LAMBDA {
-      constexpr int kRight = Quad * width % 8 - low;
-      Words word = load<Words>(codes + (low + Quad * width / 8) * kLanes);
-      if constexpr (kRight >= 0)
-        word >>= kRight;
-      else
-        word <<= -kRight;
-      bytes |= word & (((1u << width) - 1) << low) * 0x01010101u;
-    });
-    return bytes;
+    return quad_from_planes<BITS, Quad>(codes);
   }
 
   INLINE Factors factors(int64_t tile, int64_t span) const {
@@ -94,15 +56,9 @@ class Affine {
   INLINE void decode(int64_t tile, int64_t block, Sink sink) const {
     prefetch(tile, block);
     Group group;
-    unrolled<8>([&](auto index) LAMBDA {
-      constexpr int kFirst = 4 * index;
-      if constexpr (kFirst % kSpan == 0) group = group_of(tile, (block * 32 + kFirst) / kSpan);
-      const Words bytes = quad<index>(codes(tile, block));
-      unrolled<4>([&](auto byte) LAMBDA {
-        const Floats code = to_floats((Ints)(bytes >> (8 * byte) & 0xFFu));
-        sink(std::integral_constant<int, kFirst + byte>(),
-             (code - group.zero) * group.scale + group.bias);
-      });
+    for_each_code<BITS>(codes(tile, block), [&](auto i, Floats code) LAMBDA {
+      if constexpr (i % kSpan == 0) group = group_of(tile, (block * 32 + i) / kSpan);
+      sink(i, (code - group.zero) * group.scale + group.bias);
     });
   }
 
@@ -137,7 +93,8 @@ KERNEL(arrange) {
   const Tensor* arrays = call.inputs + kFirstSchemeInput;
   const int64_t blocks = Shape(call).columns / 32;
   interleave<uint32_t>(call, arrays[0], [&](uint32_t* tile) {
-    for (int64_t b = 0; BITS != 8 && b < blocks; b++) stream_to_planes(tile + b * BITS * kLanes);
+    for (int64_t b = 0; BITS != 8 && b < blocks; b++)
+      stream_to_planes<BITS>(tile + b * BITS * kLanes);
   });
   interleave_floats(call, arrays[1]);
   if (arrays[2].data != arrays[1].data) interleave_floats(call, arrays[2]);

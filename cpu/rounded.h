@@ -58,7 +58,7 @@ __attribute__((noinline)) void multiply_rounded(const Scheme& scheme, const int6
         constexpr int kQuad = decltype(span)::value * kQuads + step;
         Words codes[Tiles];
         unrolled<Tiles>([&](auto t) LAMBDA {
-          codes[t] = Scheme::template quad<kQuad>(scheme.codes(tiles[t], block));
+          codes[t] = scheme.template quad<kQuad>(scheme.codes(tiles[t], block));
         });
         unrolled<Inputs>([&](auto m) LAMBDA {
           const auto bytes = load<int32_t>(x[m][block].bytes + 4 * kQuad);

@@ -1,23 +1,10 @@
-// e4m3 codes with a scale for each row; mlxq/schemes/small_float.py has the stored layout.
+// e4m3 codes with scales; mlxq/schemes/small_float.py has the stored layout. Built once for each
+// SPAN (32 if groups are multiples of that, else 16).
 //
-//   inputs   codes, scales
-#include "tiles.h"
+//   inputs   codes, then as in scales.h
+#include "scales.h"
 
 namespace {
-
-// A code's bits, moved into a float16, give its value over 256, subnormals included.
-INLINE Floats decode_e4m3(const uint8_t* codes) {
-#if defined(ISA_AVX512)
-  const Shorts extended = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(codes));
-#elif defined(ISA_AVX2)
-  const Shorts extended = (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(codes)));
-#else
-  typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
-  const Shorts extended = __builtin_convertvector(load<SignedBytes>(codes), Shorts);
-#endif
-  const Shorts halves = extended << 7 & 0xBFFF;  // the extension put the sign in two bits
-  return load_float16(&halves);
-}
 
 class SmallFloat {
  public:
@@ -25,22 +12,23 @@ class SmallFloat {
 
   SmallFloat(const Call& call, const Shape& shape)
       : codes_(static_cast<const uint8_t*>(call.inputs[kFirstSchemeInput].data)),
-        scales_(call.inputs[kFirstSchemeInput + 1].data),
-        scale_type_(call.inputs[kFirstSchemeInput + 1].type),
+        scales_(call),
         columns_(shape.columns) {}
 
   template <class Sink>
   INLINE void decode(int64_t tile, int64_t block, Sink sink) const {
     const uint8_t* codes = codes_ + (tile * columns_ + block * kBlock) * kLanes;
     prefetch_ahead<kBlock * kLanes>(codes);
-    const Floats scale = load_floats(scales_, scale_type_, tile * kLanes) * 256.0f;
-    unrolled<kBlock>([&](auto i) LAMBDA { sink(i, decode_e4m3(codes + i * kLanes) * scale); });
+    Floats scale;
+    unrolled<kBlock>([&](auto i) LAMBDA {
+      if constexpr (i % SPAN == 0) scale = scales_.at(tile, block * kBlock + i) * 256.0f;
+      sink(i, e4m3_over_256(codes + i * kLanes) * scale);
+    });
   }
 
  private:
   const uint8_t* codes_;
-  const void* scales_;
-  Type scale_type_;
+  Scales scales_;
   int64_t columns_;
 };
 
@@ -50,6 +38,7 @@ KERNEL(arrange) {
   Tensor bytes = call.inputs[kFirstSchemeInput];
   bytes.shape[1] *= 4;
   interleave<uint8_t>(call, bytes, [](uint8_t*) {});
+  Scales::arrange(call);
 }
 
 KERNEL(product) {

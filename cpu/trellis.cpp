@@ -6,9 +6,9 @@
 // A lane takes a quarter of a tile: 64 positions, which are 16 inputs of 4 outputs and fill whole
 // words at every rate, so all shifts are constants. `arrange` lays kLanes / 4 neighbouring columns
 // of tiles side by side, as a band of 4 * kLanes outputs.
-#include "codebook.h"
 #include "panel.h"
 #include "product.h"
+#include "trellis_codebook.h"
 
 namespace {
 

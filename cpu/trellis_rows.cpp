@@ -2,8 +2,8 @@
 //
 //   inputs   codes, signs
 //   numbers  bits a weight
-#include "codebook.h"
 #include "product.h"
+#include "trellis_codebook.h"
 
 constexpr int kRing = 256;
 

@@ -1,15 +1,4 @@
-// e4m3 codes with a scale for each row; mlxq/schemes/small_float.py has the layout.
-// Defined before this file: SCALE_TYPE.
-
-#define HAS_ZERO_POINT 0
-#define HAS_BIASES 0
-
-struct Weight {
-  const device uint* codes;
-  const device SCALE_TYPE* scales;
-  const device SCALE_TYPE* offsets;  // unused
-  const constant uint* dims;
-};
+// e4m3 codes; mlxq/schemes/small_float.py has the layout. Follows scales.h.
 
 struct Chunk {
   uint words[4];
@@ -24,10 +13,8 @@ METAL_FUNC Chunk load_chunk(Weight weight, uint row, uint index) {
   chunk.words[1] = words.y;
   chunk.words[2] = words.z;
   chunk.words[3] = words.w;
-  // A code's bits, moved into a half, give its value over 256.
-  chunk.factors.scale = float(weight.scales[row]) * 256.0f;
-  chunk.factors.zero = 0.0f;
-  chunk.factors.bias = 0.0f;
+  chunk.factors = load_factors(weight, row, index);
+  chunk.factors.scale *= 256.0f;
   return chunk;
 }
 
@@ -35,11 +22,9 @@ METAL_FUNC float code_unit(uint i) {
   return 1.0f;
 }
 
-// Through half and not float, because Apple's GPUs keep only half's subnormals. Codes i and i + 2
-// share the work. The sign lands one bit too low, and adding it to itself carries it up.
+// Codes i and i + 2 share the work.
 METAL_FUNC float chunk_code(const thread Chunk& chunk, uint i) {
   const uint word = chunk.words[i / 4u];
-  const uint bits = (i % 2u == 0u ? word << 7 : word >> 1) & 0x7F807F80u;
-  const half2 pair = as_type<half2>(bits + (bits & 0x40004000u));
+  const half2 pair = e4m3_over_256((i % 2u == 0u ? word << 7 : word >> 1) & 0x7F807F80u);
   return float(i % 4u < 2u ? pair.x : pair.y);
 }

@@ -19,6 +19,8 @@ from mlxq.backends.cpu import build, eager, native
 from mlxq.backends.cpu.operations import Operations
 from mlxq.backends.cpu.products import NativeProduct
 from mlxq.errors import BackendError
+from mlxq.schemes.codebook import E2M1
+from mlxq.schemes.scaling import ScaleKind
 from support import cross, weights
 from support.folders import BF16, assert_same_logits, model_of, relative_error
 from support.models import float_model, write_model
@@ -84,6 +86,19 @@ def test_float_products(kernels):
     backend = backend_on(kernels, mx.bfloat16)
     weights.check_everything(backend, functools.partial(weights.small_float, 67, 352))
     weights.check_everything(backend, functools.partial(weights.dense, BF16, 67, 101))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(weights.ggml, "Q6_K", 67, 512),
+        functools.partial(weights.codebook, E2M1, 67, 352, 16, ScaleKind.E4M3),
+    ],
+    ids=["super-blocks", "codebook"],
+)
+def test_products_with_quantized_scales(kernels, make):
+    weights.check_everything(backend_on(kernels), make)
+    weights.check_everything(backend_on(kernels, may_round=True), make, tolerance=5e-3)
 
 
 @pytest.mark.parametrize(("words", "codebook"), [(48, "mcg"), (40, "mul1")])

@@ -12,6 +12,8 @@ from mlxq.backends.cpu.backend import CpuBackend
 from mlxq.backends.selection import select_backend
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
+from mlxq.schemes.codebook import E2M1
+from mlxq.schemes.scaling import ScaleKind
 from support import packing, weights
 from support.folders import BF16
 from support.tools import folder_from
@@ -97,6 +99,32 @@ def test_small_float(on, dtype):
     check_everything(on(dtype), functools.partial(weights.small_float, 67, 608))
 
 
+@pytest.mark.parametrize(("group", "kind"), [(128, ScaleKind.FLOAT), (32, ScaleKind.E8M0)])
+def test_small_float_with_groups(on, group, kind):
+    check_everything(on(), functools.partial(weights.small_float, 21, 352, group, kind))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("table", "group", "kind"),
+    [(weights.UNEVEN_TABLE, 64, ScaleKind.FLOAT), (E2M1, 16, ScaleKind.E4M3)],
+    ids=["table", "nvfp4"],
+)
+def test_codebook(on, table, group, kind, dtype):
+    check_everything(on(dtype), functools.partial(weights.codebook, table, 67, 608, group, kind))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6])
+def test_super_blocks(on, bits, dtype):
+    check_everything(on(dtype), functools.partial(weights.ggml, f"Q{bits}_K", 35, 768))
+
+
+@pytest.mark.parametrize("name", ["IQ4_NL", "IQ4_XS", "MXFP4"])
+def test_ggml_codebooks(on, name):
+    check_everything(on(mx.float16), functools.partial(weights.ggml, name, 35, 768))
+
+
 def test_every_e4m3_code_decodes_exactly(on):
     codes = np.tile(np.arange(256, dtype=np.uint8), (16, 1))
     codes[:, [0x7F, 0xFF]] = 0
@@ -152,6 +180,13 @@ def test_trellis_embedding(on, bits, dtype):
 def test_the_cpu_default_rounds_activations_to_8_bits(bits):
     make = functools.partial(weights.affine, bits, 67, 608)
     check_everything(CpuBackend(mx.float32, may_round=True), make, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"])
+def test_ggml_types_with_rounded_activations(name):
+    make = functools.partial(weights.ggml, name, 67, 768)
+    # Random floors leave rows off centre, and rounding errors then add up in one direction.
+    check_everything(CpuBackend(mx.float32, may_round=True), make, tolerance=1e-2)
 
 
 def test_rounded_activations_keep_a_nan():

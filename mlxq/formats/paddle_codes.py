@@ -12,7 +12,7 @@ from mlxq.checkpoint.tensors import Tensor
 from mlxq.schemes import bitstream
 from mlxq.schemes.affine import Affine, affine_matrix
 from mlxq.schemes.base import Matrix
-from mlxq.schemes.small_float import small_float_matrix
+from mlxq.schemes.small_float import SmallFloat, small_float_matrix
 
 E5M2_BOUND = 57344
 _NOT_A_CODE = 0x100
@@ -52,7 +52,7 @@ def read_matrix(
     codes = _narrowed(weight, kind, start, stop)
     scales = (largest[start:stop].astype(np.float64) / kind.bound).astype(np.float32)
     if kind is FP8:
-        return small_float_matrix(codes, scales)
+        return small_float_matrix(SmallFloat(), codes, scales)
     columns = codes.shape[1]
     if columns % 8:
         codes = np.pad(codes, [(0, 0), (0, -columns % 8)])

@@ -29,6 +29,14 @@ class Affine(Encoding):
     group: int
     zero: int = 0
 
+    @property
+    def code_bits(self) -> int:
+        return self.bits
+
+    @property
+    def label(self) -> str:
+        return f"affine {self.bits}-bit"
+
     def decode(self, arrays: Mapping[str, mx.array], columns: int) -> mx.array:
         codes = bitstream.unpack_on_device(arrays["codes"], self.bits).astype(mx.float32)
         if missing := -columns % self.group:

@@ -27,6 +27,16 @@ class Encoding(ABC):
     # Rows decode only in aligned blocks of this many.
     row_block: ClassVar[int] = 1
 
+    @property
+    @abstractmethod
+    def code_bits(self) -> float | None:
+        """The bits of one weight's code, without its share of the scales. None for floats."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A few words for people, such as "affine 4-bit"."""
+
     @abstractmethod
     def decode(self, arrays: Mapping[str, mx.array], columns: int) -> mx.array:
         """The float32 weights `[rows, columns]` of some rows, in plain MLX operations."""

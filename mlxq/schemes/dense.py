@@ -14,5 +14,13 @@ class Dense(Encoding):
 
     row_padding = 1
 
+    @property
+    def code_bits(self) -> None:
+        return None
+
+    @property
+    def label(self) -> str:
+        return "float"
+
     def decode(self, arrays: Mapping[str, mx.array], columns: int) -> mx.array:
         return arrays["codes"].astype(mx.float32)

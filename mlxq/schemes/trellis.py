@@ -61,6 +61,14 @@ class Trellis(Encoding):
     row_padding = HADAMARD
     row_block = HADAMARD
 
+    @property
+    def code_bits(self) -> float:
+        return self.tile_words / 16
+
+    @property
+    def label(self) -> str:
+        return f"trellis {self.code_bits:g}-bit"
+
     def inner(self, codes: mx.array, columns: int) -> mx.array:
         """Q as float16 `[rows, columns]`."""
         count = self.tile_words // 2
@@ -91,6 +99,14 @@ class TrellisRows(Encoding):
     """
 
     bits: int
+
+    @property
+    def code_bits(self) -> int:
+        return self.bits
+
+    @property
+    def label(self) -> str:
+        return f"trellis {self.bits}-bit"
 
     def decode(self, arrays: Mapping[str, mx.array], columns: int) -> mx.array:
         groups = arrays["codes"].reshape(-1, columns // RING, 1 + 16 * self.bits)

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
+import gguf
 import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import to_mlx
 from mlxq.backends.base import Use
+from mlxq.formats.ggml_blocks import block_matrix
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
+from mlxq.schemes.codebook import Codebook
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.scaling import ScaleKind, Scaling
 from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.trellis import Trellis, TrellisRows
 from support import packing
@@ -18,6 +22,7 @@ from support.folders import relative_error
 # One rounding of the result, and on the way through a dense stripe a few more.
 TOLERANCES = {mx.float32: 5e-6, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 DTYPES = list(TOLERANCES)
+UNEVEN_TABLE = tuple(np.float32(np.sinh(np.linspace(-1, 0.9, 16))).tolist())
 
 
 @dataclass
@@ -61,13 +66,60 @@ def affine(bits, rows, columns, group=32, offsets="zeros", scale_type=np.float16
     return _case(encoding, experts, rows, arrays, values)
 
 
-def small_float(rows, columns, experts=1):
+def _scales(rng, scaling, stored, columns, size):
+    """Arrays that give scales of about `size`, and the scale of each weight."""
+    shape = (stored, -(-columns // (scaling.group or columns)))
+    arrays, outer = {}, 1.0
+    if scaling.kind is ScaleKind.E8M0:
+        exponents = rng.integers(-2, 2, shape) + round(np.log2(size))
+        arrays["scales"], values = np.uint8(exponents + 127), 2.0**exponents
+    elif scaling.kind is ScaleKind.E4M3:
+        arrays["scales"] = rng.integers(0, 0x7F, shape, np.uint8)
+        outer = arrays["outer_scales"] = np.float32(rng.uniform(0.5, 2, (stored, 1)) * size / 100)
+        values = packing.e4m3_values()[arrays["scales"]]
+    else:
+        values = arrays["scales"] = np.float32(rng.uniform(0.5, 2, shape) * size)
+    return arrays, np.repeat(np.float64(values), scaling.group or columns, 1)[:, :columns] * outer
+
+
+def small_float(rows, columns, group=0, kind=ScaleKind.FLOAT, experts=1):
     rng, stored = np.random.default_rng(8), _stored(rows, experts)
     finite = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
-    codes = rng.choice(finite, (stored, columns))
-    scales = np.float32(rng.uniform(0.5, 2, (stored, 1)) / 1000)
-    arrays = {"codes": codes.view(np.uint32), "scales": scales}
-    return _case(SmallFloat(), experts, rows, arrays, packing.e4m3_values()[codes] * scales)
+    codes, scaling = rng.choice(finite, (stored, columns)), Scaling(group, kind)
+    arrays, scales = _scales(rng, scaling, stored, columns, 1e-3)
+    arrays["codes"] = codes.view(np.uint32)
+    return _case(SmallFloat(scaling), experts, rows, arrays, packing.e4m3_values()[codes] * scales)
+
+
+def codebook(table, rows, columns, group=64, kind=ScaleKind.FLOAT, experts=1):
+    rng, stored = np.random.default_rng(4), _stored(rows, experts)
+    codes, scaling = rng.integers(0, 16, (stored, columns)), Scaling(group, kind)
+    arrays, scales = _scales(rng, scaling, stored, columns, 0.03)
+    arrays["codes"] = packing.pack_stream(codes, 4)
+    values = np.float32(table)[codes] * scales
+    return _case(Codebook("test", tuple(table), scaling), experts, rows, arrays, values)
+
+
+# Where a block's float16 scales start, and how many it has.
+_GGML_SCALES = {"Q2_K": (80, 2), "Q3_K": (108, 1), "Q6_K": (208, 1)}
+_GGML_SCALES |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2))
+
+
+def ggml(name, rows, columns, experts=1):
+    """Random blocks of a GGML type. Their values come from the `gguf` package."""
+    kind = gguf.GGMLQuantizationType[name]
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    rng, stored = np.random.default_rng(size), _stored(rows, experts)
+    blocks = rng.integers(0, 256, (stored * columns // count, size), np.uint8)
+    if name == "MXFP4":
+        blocks[:, 0] = rng.integers(118, 124, len(blocks))
+    else:
+        start, scales = _GGML_SCALES.get(name, (0, 1))
+        halves = np.float16(rng.normal(size=(len(blocks), scales)) / count / 8)
+        blocks[:, start : start + 2 * scales] = halves.view(np.uint8)
+    data = blocks.reshape(stored, -1)
+    matrix = block_matrix(name, data)
+    return _case(matrix.encoding, experts, rows, matrix.arrays, gguf.quants.dequantize(data, kind))
 
 
 def dense(dtype, rows, columns, experts=1):

@@ -1,7 +1,7 @@
 """Products on the native kernels. `cpu/product.h` describes the arguments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -9,8 +9,11 @@ from mlxq.backends.cpu.native import Native
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding, Weight
+from mlxq.schemes.codebook import Codebook
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.scaling import OUTER, Scaling
 from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.super_blocks import SuperBlocks
 from mlxq.schemes.trellis import MULTIPLIERS, Trellis, TrellisRows
 
 _KERNEL_TYPES = {mx.float32: "kFloat32", mx.float16: "kFloat16", mx.bfloat16: "kBFloat16"}
@@ -43,8 +46,31 @@ def _bind_dense(weight: Weight) -> Binding:
     return Binding("dense", {"WEIGHT_TYPE": _KERNEL_TYPES[matrix.dtype]}, [matrix])
 
 
+def _bind_scaled(source: str, weight: Weight, scaling: Scaling) -> Binding:
+    arrays, group = weight.arrays, scaling.group or weight.columns
+    outer_group = (scaling.outer_group or weight.columns) if OUTER in arrays else 0
+    inputs = [arrays["codes"], arrays["scales"], arrays.get(OUTER, arrays["scales"])]
+    span = 16 if group % 32 else 32
+    return Binding(source, {"SPAN": span}, inputs, (group, scaling.kind, outer_group))
+
+
 def _bind_small_float(weight: Weight) -> Binding:
-    return Binding("small_float", {}, [weight.arrays["codes"], weight.arrays["scales"]])
+    assert isinstance(weight.encoding, SmallFloat)
+    return _bind_scaled("small_float", weight, weight.encoding.scaling)
+
+
+def _bind_codebook(weight: Weight) -> Binding:
+    assert isinstance(weight.encoding, Codebook)
+    scaled, table = _bind_scaled("codebook", weight, weight.encoding.scaling), weight.encoding.table
+    units = (unit for unit in (1, 0.5) if all(value / unit in range(-128, 128) for value in table))
+    inputs = [*scaled.inputs, mx.array(table, mx.float32)]
+    return replace(scaled, inputs=inputs, numbers=(*scaled.numbers, next(units, 0)))
+
+
+def _bind_super_blocks(weight: Weight) -> Binding:
+    assert isinstance(weight.encoding, SuperBlocks)
+    inputs = [weight.arrays[name] for name in ("codes", "steps", "scales")]
+    return Binding("super_blocks", {"BITS": weight.encoding.bits}, inputs)
 
 
 def _bind_trellis(weight: Weight) -> Binding:
@@ -65,8 +91,10 @@ def _bind_trellis_rows(weight: Weight) -> Binding:
 
 BINDINGS: dict[type[Encoding], Callable[[Weight], Binding]] = {
     Affine: _bind_affine,
+    Codebook: _bind_codebook,
     Dense: _bind_dense,
     SmallFloat: _bind_small_float,
+    SuperBlocks: _bind_super_blocks,
     Trellis: _bind_trellis,
     TrellisRows: _bind_trellis_rows,
 }

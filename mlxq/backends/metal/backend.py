@@ -8,21 +8,19 @@ from mlxq.backends import device
 from mlxq.backends.base import Backend, Product, Use
 from mlxq.backends.metal import check
 from mlxq.backends.metal.builtin import DenseProduct, SplitProduct, exact_builtin
-from mlxq.backends.metal.chunked import ChunkedProduct, affine_decoder, small_float_decoder
+from mlxq.backends.metal.chunked import ChunkedProduct
+from mlxq.backends.metal.decoders import DECODERS
 from mlxq.backends.metal.product import DEFAULT_LAUNCH, Launch, MetalProduct
 from mlxq.backends.metal.trellis import TrellisProduct, TrellisTable
 from mlxq.backends.metal.tuning import Tuning, read_tuning
 from mlxq.backends.reference import ReferenceProduct
 from mlxq.errors import BackendError, warn
-from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding, Weight
 from mlxq.schemes.dense import Dense
-from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.trellis import Trellis, TrellisRows
 
 PRODUCTS: dict[type[Encoding], Callable[[Weight, Launch], MetalProduct]] = {
-    Affine: lambda weight, launch: ChunkedProduct(weight, affine_decoder(weight), launch),
-    SmallFloat: lambda weight, launch: ChunkedProduct(weight, small_float_decoder(weight), launch),
+    **dict.fromkeys(DECODERS, ChunkedProduct),
     Trellis: TrellisProduct,
     TrellisRows: lambda weight, _: TrellisTable(weight),
 }
@@ -87,7 +85,9 @@ class MetalBackend(Backend):
         weight, variant = product.weight, f"{product.variant} {launch} {use.value} {self.dtype}"
         if variant not in self._faults and not check.has_passed(variant):
             if fault := check.find_fault(our_product, weight, launch, use, self.dtype):
-                problem = f"The Metal kernel for {weight.encoding} fails on {device.chip()}"
+                problem = (
+                    f"The Metal kernel for {weight.encoding.label} weights fails on {device.chip()}"
+                )
                 self._faults[variant] = f"{problem}: {fault}."
             else:
                 check.record_pass(variant)

@@ -1,14 +1,12 @@
 """Products for the schemes that decode a row in independent chunks, on the shared skeletons."""
 
-from dataclasses import dataclass
-
 import mlx.core as mx
 
 from mlxq.arrays import round_up
 from mlxq.backends.metal import kernels
-from mlxq.backends.metal.kernels import METAL_TYPES, Defines, Kernel, KernelText, constants
+from mlxq.backends.metal.decoders import DECODERS
+from mlxq.backends.metal.kernels import Defines, Kernel, KernelText, constants
 from mlxq.backends.metal.product import STRIPE_WEIGHTS, Launch, MetalProduct, products_per_pass
-from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
 
 CHUNK = 16  # as in common.h
@@ -18,42 +16,11 @@ _OPEN_WEIGHT = "const Weight weight = {codes, scales, offsets, dims};\n"
 _WEIGHT_INPUTS = ("codes", "scales", "offsets", "dims")
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A scheme's header, the values that it is compiled with, and its inputs."""
-
-    header: str
-    defines: Defines
-    buffers: tuple[mx.array, mx.array, mx.array]
-    number: int = 0
-
-
-def affine_decoder(weight: Weight) -> Decoder:
-    encoding, arrays = weight.encoding, weight.arrays
-    assert isinstance(encoding, Affine)
-    scales = arrays["scales"]
-    offsets = arrays.get("zeros", arrays.get("biases", scales))
-    defines = (
-        ("BITS", encoding.bits),
-        ("GROUP", 0 if scales.shape[1] == 1 else encoding.group),
-        ("HAS_ZEROS", int("zeros" in arrays)),
-        ("HAS_BIASES", int("biases" in arrays)),
-        ("SCALE_TYPE", METAL_TYPES[scales.dtype]),
-        ("OFFSET_TYPE", METAL_TYPES[offsets.dtype]),
-    )
-    return Decoder("affine.h", defines, (arrays["codes"], scales, offsets), encoding.zero)
-
-
-def small_float_decoder(weight: Weight) -> Decoder:
-    codes, scales = weight.arrays["codes"], weight.arrays["scales"]
-    defines = (("SCALE_TYPE", METAL_TYPES[scales.dtype]),)
-    return Decoder("small_float.h", defines, (codes, scales, scales))
-
-
 class ChunkedProduct(MetalProduct):
-    def __init__(self, weight: Weight, decoder: Decoder, launch: Launch) -> None:
+    def __init__(self, weight: Weight, launch: Launch) -> None:
         super().__init__(weight)
-        self.variant = repr((decoder.header, decoder.defines, weight.experts > 1))
+        decoder = DECODERS[type(weight.encoding)](weight)
+        self.variant = repr((decoder.headers, decoder.defines, weight.experts > 1))
         self._decoder = decoder
         self._stored_rows, self._most_fused_rows = weight.stored_rows, launch.most_fused_rows
         self._launches = {1: launch, 4: _FEW_ROWS, 8: _FEW_ROWS}
@@ -119,7 +86,7 @@ class ChunkedProduct(MetalProduct):
     ) -> Kernel:
         text = KernelText(
             name=skeleton,
-            files=(self._decoder.header, f"{skeleton}.metal"),
+            files=(*self._decoder.headers, f"{skeleton}.metal"),
             defines=(*self._decoder.defines, ("GATHER", int(self.weight.experts > 1)), *defines),
             inputs=_WEIGHT_INPUTS + inputs,
             body=f"{_OPEN_WEIGHT}{skeleton}<T>{arguments}",

@@ -13,7 +13,7 @@ class Launch:
 
     # SIMD-groups in a threadgroup, for one row.
     simd_groups: int = 2
-    # Affine and small floats: the outputs of one SIMD-group, for one row.
+    # Chunked schemes: the outputs of one SIMD-group, for one row.
     outputs: int = 4
     # Trellis: a linear layer's inputs are divided until this many SIMD-groups have work.
     spread: int = 4096

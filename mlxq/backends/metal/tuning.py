@@ -15,7 +15,9 @@ from mlxq.backends.metal.product import DEFAULT_LAUNCH, LAUNCH_VALUES, Launch
 from mlxq.errors import OutputError, brief
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding
+from mlxq.schemes.codebook import E2M1, Codebook
 from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.super_blocks import SuperBlocks
 from mlxq.schemes.trellis import Trellis
 
 VERSION = 1
@@ -49,6 +51,10 @@ def choice_key(encoding: Encoding, dtype: mx.Dtype) -> str:
             family = f"affine-{bits}"
         case SmallFloat():
             family = "e4m3"
+        case Codebook(table=table):
+            family = "e2m1" if table == E2M1 else "table"
+        case SuperBlocks(bits=bits):
+            family = f"super-blocks-{bits}"
         case Trellis(codebook=codebook):
             family = f"trellis-{codebook}"
         case _:

@@ -1,0 +1,79 @@
+"""The schemes that decode a row in independent chunks: their headers, values and inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxq.backends.metal.kernels import METAL_TYPES, Defines
+from mlxq.schemes.affine import Affine
+from mlxq.schemes.base import Encoding, Weight
+from mlxq.schemes.codebook import E2M1, Codebook
+from mlxq.schemes.scaling import OUTER, Scaling
+from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.super_blocks import SuperBlocks
+
+
+@dataclass(frozen=True)
+class Decoder:
+    headers: tuple[str, ...]
+    defines: Defines
+    buffers: tuple[mx.array, mx.array, mx.array]
+    number: int = 0
+
+
+def _affine(weight: Weight) -> Decoder:
+    encoding, arrays = weight.encoding, weight.arrays
+    assert isinstance(encoding, Affine)
+    scales = arrays["scales"]
+    offsets = arrays.get("zeros", arrays.get("biases", scales))
+    defines = (
+        ("BITS", encoding.bits),
+        ("GROUP", 0 if scales.shape[1] == 1 else encoding.group),
+        ("HAS_ZEROS", int("zeros" in arrays)),
+        ("HAS_BIASES", int("biases" in arrays)),
+        ("SCALE_TYPE", METAL_TYPES[scales.dtype]),
+        ("OFFSET_TYPE", METAL_TYPES[offsets.dtype]),
+    )
+    return Decoder(("affine.h",), defines, (arrays["codes"], scales, offsets), encoding.zero)
+
+
+def _scaled(header: str, weight: Weight, scaling: Scaling, defines: Defines = ()) -> Decoder:
+    scales = weight.arrays["scales"]
+    outer = weight.arrays.get(OUTER, scales)
+    defines += (
+        ("GROUP", scaling.group),
+        ("OUTER_GROUP", scaling.outer_group),
+        ("SCALE_KIND", int(scaling.kind)),
+        ("HAS_OUTER", int(OUTER in weight.arrays)),
+        ("SCALE_TYPE", METAL_TYPES[scales.dtype]),
+        ("OUTER_TYPE", METAL_TYPES[outer.dtype]),
+    )
+    return Decoder(("scales.h", header), defines, (weight.arrays["codes"], scales, outer))
+
+
+def _small_float(weight: Weight) -> Decoder:
+    assert isinstance(weight.encoding, SmallFloat)
+    return _scaled("small_float.h", weight, weight.encoding.scaling)
+
+
+def _codebook(weight: Weight) -> Decoder:
+    encoding = weight.encoding
+    assert isinstance(encoding, Codebook)
+    table = ", ".join(f"{value:.9e}f" for value in encoding.table)
+    defines = () if encoding.table == E2M1 else (("TABLE", table),)
+    return _scaled("codebook.h", weight, encoding.scaling, defines)
+
+
+def _super_blocks(weight: Weight) -> Decoder:
+    assert isinstance(weight.encoding, SuperBlocks)
+    codes, steps, scales = (weight.arrays[name] for name in ("codes", "steps", "scales"))
+    return Decoder(("super_blocks.h",), (("BITS", weight.encoding.bits),), (codes, steps, scales))
+
+
+DECODERS: dict[type[Encoding], Callable[[Weight], Decoder]] = {
+    Affine: _affine,
+    SmallFloat: _small_float,
+    Codebook: _codebook,
+    SuperBlocks: _super_blocks,
+}

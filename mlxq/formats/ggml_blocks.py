@@ -1,0 +1,174 @@
+"""GGML's block types, moved into our schemes. No code or scale is changed.
+
+Upstream: ggml-common.h in llama.cpp has the layouts, and `gguf.quants` the decoders.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlxq.arrays import HostArray
+from mlxq.formats.jq4 import nibbles_in_order
+from mlxq.schemes import bitstream, planes
+from mlxq.schemes.affine import Affine
+from mlxq.schemes.base import Encoding, Matrix
+from mlxq.schemes.codebook import E2M1, Codebook
+from mlxq.schemes.scaling import OUTER, ScaleKind, Scaling
+from mlxq.schemes.super_blocks import SuperBlocks
+
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+Arrays = dict[str, HostArray]
+
+
+@dataclass(frozen=True)
+class _BlockType:
+    weights: int
+    size: int
+    encoding: Encoding
+    # From `[blocks, size]` bytes to arrays with a row for each block.
+    split: Callable[[HostArray], Arrays]
+
+
+def _as(data: HostArray, dtype: type) -> HostArray:
+    return np.ascontiguousarray(data).view(dtype)
+
+
+def _nibble_words(data: HostArray) -> HostArray:
+    """From runs of 16 bytes, of which byte j holds codes j and j + 16."""
+    return nibbles_in_order(_as(data, np.uint8).reshape(-1, 16)).view(np.uint32)
+
+
+def _fields(data: HostArray, run: int, width: int) -> HostArray:
+    """A byte for each code, where a run of bytes holds its first codes in the lowest bits."""
+    runs = _as(data, np.uint32).reshape(-1, run // 4)
+    fields = np.empty((len(runs), 8 // width, run // 4), np.uint32)
+    for index in range(8 // width):
+        fields[:, index] = runs >> index * width & np.uint32((2**width - 1) * 0x01010101)
+    return fields.reshape(len(data), data.shape[1] * 2 // width).view(np.uint8)
+
+
+def _joined(low: HostArray, high: HostArray, low_bits: int) -> HostArray:
+    codes: HostArray = low.view(np.uint32) | high.view(np.uint32) << low_bits
+    return codes.view(np.uint8)
+
+
+def _four_bits(blocks: HostArray) -> Arrays:
+    return {"codes": _nibble_words(blocks[:, -16:])} | _factors(blocks[:, :-16])
+
+
+def _five_bits(blocks: HostArray) -> Arrays:
+    high = np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little")
+    codes = bitstream.pack(_joined(_fields(blocks[:, -16:], 16, 4), high, 4), 5)
+    return {"codes": codes} | _factors(blocks[:, :-20])
+
+
+def _eight_bits(blocks: HostArray) -> Arrays:
+    return {"codes": _as(blocks[:, 2:], np.uint32) ^ 0x80808080} | _factors(blocks[:, :2])
+
+
+def _factors(data: HostArray) -> Arrays:
+    halves = _as(data, np.float16)
+    return {"scales": halves[:, :1]} | ({"biases": halves[:, 1:]} if halves.shape[1] == 2 else {})
+
+
+def _super_block(bits: int, codes: HostArray, steps: HostArray, scales: HostArray) -> Arrays:
+    return {
+        "codes": planes.pack(codes, bits),
+        "steps": _as(steps, np.uint16),
+        "scales": _as(scales, np.float16),
+    }
+
+
+def _q2_k(blocks: HostArray) -> Arrays:
+    return _super_block(2, _fields(blocks[:, 16:80], 32, 2), blocks[:, :16], blocks[:, 80:])
+
+
+def _q3_k(blocks: HostArray) -> Arrays:
+    codes = _joined(_fields(blocks[:, 32:96], 32, 2), _fields(blocks[:, :32], 32, 1), 2)
+    steps = _joined(_fields(blocks[:, 96:104], 8, 4), _fields(blocks[:, 104:108], 4, 2), 4)
+    return _super_block(3, codes, steps - np.uint8(32), blocks[:, 108:])
+
+
+def _steps_and_floors(data: HostArray) -> HostArray:
+    """Twelve bytes hold eight of each in 6 bits; the last four are split in two."""
+    step, floor, rest = _as(data, np.uint32).T
+    words = np.empty((2, len(data), 2), np.uint32)
+    for target, first, nibbles in zip(words, (step, floor), (rest, rest >> 4), strict=True):
+        target[:, 0] = first & 0x3F3F3F3F
+        target[:, 1] = nibbles & 0x0F0F0F0F | first >> 2 & 0x30303030
+    steps, floors = words.view(np.uint8).astype(np.uint16)
+    pairs: HostArray = steps | floors << 8
+    return pairs
+
+
+def _q4_k(blocks: HostArray) -> Arrays:
+    codes = _fields(blocks[:, 16:], 32, 4)
+    return _super_block(4, codes, _steps_and_floors(blocks[:, 4:16]), blocks[:, :4])
+
+
+def _q5_k(blocks: HostArray) -> Arrays:
+    codes = _joined(_fields(blocks[:, 48:], 32, 4), _fields(blocks[:, 16:48], 32, 1), 4)
+    return _super_block(5, codes, _steps_and_floors(blocks[:, 4:16]), blocks[:, :4])
+
+
+def _q6_k(blocks: HostArray) -> Arrays:
+    codes = _joined(_fields(blocks[:, :128], 64, 4), _fields(blocks[:, 128:192], 32, 2), 4)
+    return _super_block(6, codes, blocks[:, 192:208], blocks[:, 208:])
+
+
+def _iq4_xs(blocks: HostArray) -> Arrays:
+    group = np.arange(8, dtype=np.uint8)
+    high = blocks[:, 2 + group // 4] >> group % 4 * 2 & 3
+    low = blocks[:, 4 + group // 2] >> group % 2 * 4 & 0xF
+    return {
+        "codes": _nibble_words(blocks[:, 8:]).reshape(len(blocks), 32),
+        "scales": (low | high << 4) - np.uint8(32),
+        OUTER: _as(blocks[:, :2], np.float16),
+    }
+
+
+def _mxfp4(blocks: HostArray) -> Arrays:
+    return {"codes": _nibble_words(blocks[:, 1:]), "scales": blocks[:, :1]}
+
+
+_TYPES = {
+    "Q4_0": _BlockType(32, 18, Affine(4, 32, zero=8), _four_bits),
+    "Q4_1": _BlockType(32, 20, Affine(4, 32), _four_bits),
+    "Q5_0": _BlockType(32, 22, Affine(5, 32, zero=16), _five_bits),
+    "Q5_1": _BlockType(32, 24, Affine(5, 32), _five_bits),
+    "Q8_0": _BlockType(32, 34, Affine(8, 32, zero=128), _eight_bits),
+    "Q2_K": _BlockType(256, 84, SuperBlocks(2), _q2_k),
+    "Q3_K": _BlockType(256, 110, SuperBlocks(3), _q3_k),
+    "Q4_K": _BlockType(256, 144, SuperBlocks(4), _q4_k),
+    "Q5_K": _BlockType(256, 176, SuperBlocks(5), _q5_k),
+    "Q6_K": _BlockType(256, 210, SuperBlocks(6), _q6_k),
+    "IQ4_NL": _BlockType(32, 18, Codebook("iq4", IQ4_VALUES, Scaling(32)), _four_bits),
+    "IQ4_XS": _BlockType(
+        256, 136, Codebook("iq4", IQ4_VALUES, Scaling(32, ScaleKind.INT8, 256)), _iq4_xs
+    ),
+    "MXFP4": _BlockType(32, 17, Codebook("e2m1", E2M1, Scaling(32, ScaleKind.E8M0)), _mxfp4),
+}
+PACKED_TYPES = frozenset(_TYPES)
+
+
+def block_matrix(type_name: str, data: HostArray) -> Matrix:
+    """From `[rows, bytes]`, where a row is whole blocks."""
+    kind = _TYPES[type_name]
+    rows, blocks = len(data), data.shape[1] // kind.size
+    parts = kind.split(data.reshape(rows * blocks, kind.size))
+    arrays = {name: part.reshape(rows, blocks * part.shape[1]) for name, part in parts.items()}
+    return Matrix(kind.encoding, blocks * kind.weights, arrays)
+
+
+def loaded_bytes(type_name: str, weights: int) -> int:
+    """At most 4% more than in the file: scales of 6 bits take a byte each."""
+    return weights // _TYPES[type_name].weights * _loaded_block_bytes(type_name)
+
+
+@functools.cache
+def _loaded_block_bytes(type_name: str) -> int:
+    block = block_matrix(type_name, np.zeros((1, _TYPES[type_name].size), np.uint8))
+    return sum(array.nbytes for array in block.arrays.values())
