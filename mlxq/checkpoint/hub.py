@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Configs, manifests, tokenizers and templates. Never code.
 _SUPPORT_FILE = re.compile(r"[^/.][^/]*\.(json|jinja|model|tiktoken)|(merges|vocab)\.txt")
 
+Fetch = Callable[[str, str | None], Path]  # from a hub id and its tag
+
 
 def locate(
     path_or_hub_id: str | os.PathLike[str],
@@ -25,6 +27,11 @@ def locate(
     progress: Progress | None = None,
 ) -> Path:
     """The model's folder, or its GGUF file. A path to any other file stands for its folder."""
+    return find(path_or_hub_id, revision, lambda repo, tag: _fetch(repo, tag, revision, progress))
+
+
+def find(path_or_hub_id: str | os.PathLike[str], revision: str | None, fetch: Fetch) -> Path:
+    """The same, with `fetch` to bring a hub model here."""
     text, tag = split_tag(os.fspath(path_or_hub_id))
     path = Path(os.path.expanduser(text))
     if text and os.path.exists(path):
@@ -38,7 +45,7 @@ def locate(
             f"{text or repr(text)} does not exist. "
             "Give the path of a model's folder or GGUF file, or a hub id such as owner/name."
         )
-    return _download(text, tag, revision, progress)
+    return _download(text, tag, revision, fetch)
 
 
 def split_tag(text: str) -> tuple[str, str | None]:
@@ -74,11 +81,11 @@ def peek_config(repo: str, revision: str | None) -> dict[str, Any]:
         return {}
 
 
-def _download(repo: str, tag: str | None, revision: str | None, progress: Progress | None) -> Path:
+def _download(repo: str, tag: str | None, revision: str | None, fetch: Fetch) -> Path:
     from huggingface_hub import errors
 
     try:
-        return _fetch(repo, tag, revision, progress)
+        return fetch(repo, tag)
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
@@ -121,13 +128,20 @@ def _fetch(repo: str, tag: str | None, revision: str | None, progress: Progress 
 def _folder_files(repo: str, revision: str | None, names: Collection[str]) -> list[str]:
     from huggingface_hub import hf_hub_download
 
+    def fetched(index: str) -> Path:
+        return Path(hf_hub_download(repo, index, revision=revision))
+
+    return [*filter(_SUPPORT_FILE.fullmatch, names), *weight_files(repo, names, fetched)]
+
+
+def weight_files(repo: str, names: Collection[str], fetched: Callable[[str], Path]) -> list[str]:
     weights = shards.loose_weight_files(names)
     if index := shards.index_name(names):
-        listed = shards.read_index(Path(hf_hub_download(repo, index, revision=revision)))
+        listed = shards.read_index(fetched(index))
         weights = sorted(set(listed.values()).intersection(names)) or weights
     if not weights:
         raise shards.no_weights_error(repo, names)
-    return [*filter(_SUPPORT_FILE.fullmatch, names), *weights]
+    return weights
 
 
 def _cached(repo: str, tag: str | None, revision: str | None) -> Path | None:

@@ -100,7 +100,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         warn(f"{folder / index} lists only files that are gone; using {some(loose)} instead.")
     if not loose:
         raise no_weights_error(folder, names)
-    return _tensors_of([folder / name for name in loose], {})
+    return tensors_of([folder / name for name in loose], {})
 
 
 def _sole_file(names: Collection[str]) -> str | None:
@@ -121,7 +121,7 @@ def _visible(names: Collection[str]) -> list[str]:
 
 def _indexed_tensors(index: Path, owners: dict[str, str]) -> dict[str, Tensor]:
     paths = {name: index.parent / name for name in sorted(set(owners.values()))}
-    tensors = _tensors_of(list(paths.values()), {key: paths[file] for key, file in owners.items()})
+    tensors = tensors_of(list(paths.values()), {key: paths[file] for key, file in owners.items()})
     if absent := owners.keys() - tensors.keys():
         raise CheckpointError(
             f"{index} lists tensor {some(absent)}, which {owners[min(absent)]} does not hold. "
@@ -130,7 +130,7 @@ def _indexed_tensors(index: Path, owners: dict[str, str]) -> dict[str, Tensor]:
     return tensors
 
 
-def _tensors_of(paths: list[Path], owners: dict[str, Path]) -> dict[str, Tensor]:
+def tensors_of(paths: list[Path], owners: dict[str, Path]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in paths:
         held = read_pdparams(path) if path.suffix == PADDLE_SUFFIX else read_header(path).tensors

@@ -77,9 +77,13 @@ def raw_settings(checkpoint: Checkpoint) -> tuple[Path, dict[str, Any]]:
     ]
     merged: dict[str, Any] = {}
     for _, settings in reversed(found):
-        given = {key: value for key, value in settings.items() if value is not None}
-        merged |= {_SYNONYMS[key]: given[key] for key in _SYNONYMS if key in given} | given
+        merged |= in_usual_words(settings)
     return next((path for path, settings in found if settings), checkpoint.config_path), merged
+
+
+def in_usual_words(settings: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in settings.items() if value is not None}
+    return {_SYNONYMS[key]: given[key] for key in _SYNONYMS if key in given} | given
 
 
 def family(checkpoint: Checkpoint) -> str | None:
@@ -91,7 +95,10 @@ def family(checkpoint: Checkpoint) -> str | None:
 
 def stated_family(checkpoint: Checkpoint) -> str | None:
     """The same from the settings alone."""
-    _, raw = raw_settings(checkpoint)
+    return family_in(raw_settings(checkpoint)[1])
+
+
+def family_in(raw: dict[str, Any]) -> str | None:
     if _word(raw, "quantization_method") == "uniform":  # its codes may be called qweight too
         return None
     if method := _word(raw, "quant_method") or _word(raw, "method"):

@@ -75,7 +75,8 @@ def _rejoined(shapes: Mapping[str, Shape], values: Mapping[str, Value]) -> Mappi
         if all(part in values for part in parts) and values[name].shape != shapes[name]:
             whole = _join([values[part] for part in parts], 0)
             if whole is not None:
-                values = {key: value for key, value in values.items() if key not in parts}
+                for part in parts:
+                    del values[part]
                 values[_sibling(name, "conv1d")] = whole
     return values
 

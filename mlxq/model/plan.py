@@ -91,7 +91,7 @@ def _sanitized(
     architecture: Architecture, sources: dict[str, Source], contents: Contents, reader: Reader
 ) -> tuple[nn.Module, dict[str, Value]]:
     sources = quirks.with_upright_stacks(architecture, sources)
-    small = {name: reader.array(t) for name, t in contents.plain.items() if not _is_matrix(t)}
+    small = {name: reader.array(t) for name, t in contents.plain.items() if not is_matrix(t)}
     small |= {name: to_mlx(array) for name, array in contents.computed.items()}
     model, values = tracing.sanitize(
         architecture,
@@ -103,11 +103,11 @@ def _sanitized(
 
 
 def _matrices(contents: Contents) -> dict[str, Source]:
-    dense = {name: dense_source(t) for name, t in contents.plain.items() if _is_matrix(t)}
+    dense = {name: dense_source(t) for name, t in contents.plain.items() if is_matrix(t)}
     return contents.packed | dense
 
 
-def _is_matrix(tensor: Tensor) -> bool:
+def is_matrix(tensor: Tensor) -> bool:
     return (
         tensor.dtype in FLOATS
         and len(tensor.shape) in (2, 3)

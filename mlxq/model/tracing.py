@@ -8,7 +8,7 @@ more than move rows are decoded and handed over whole.
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,6 +23,7 @@ from mlxq.model.placement import Placement, Run, Runs
 Value = Placement | mx.array
 _SCRAMBLES = (0, 0x5BD1E995, 0x1B873593)
 _WIDTH = len(_SCRAMBLES)
+_BATCH_ELEMENTS = 1 << 17
 
 
 class _Untraceable(Exception):
@@ -73,7 +74,7 @@ class _Probes:
             return (Run(self._sources[owners[0]], range(first, first + ids.size)),)
         owners = np.searchsorted(self._starts, ids, side="right") - 1
         if (changes := np.flatnonzero(np.diff(owners)) + 1).size:
-            return sum(map(self._runs, np.split(ids, changes)), ())
+            return tuple(run for part in np.split(ids, changes) for run in self._runs(part))
         return (Run(self._sources[owners[0]], ids - self._starts[owners[0]]),)
 
 
@@ -118,8 +119,7 @@ def _trace(
     model, outputs = _run(architecture, {**arrays, **probes.arrays()})
     shapes = parameter_shapes(model)
     values: dict[str, Value] = {}
-    for name in list(outputs):
-        output = outputs.pop(name)  # so that each probe is freed once it has been read
+    for name, output in _taken_in_batches(outputs):
         if output.dtype == mx.int32 and _WIDTH in output.shape and output.shape != shapes.get(name):
             values[name] = probes.placement(output)
         elif strict and name in shapes and output.size != math.prod(shapes[name]):
@@ -127,6 +127,18 @@ def _trace(
         else:
             values[name] = output
     return model, values
+
+
+def _taken_in_batches(outputs: dict[str, mx.array]) -> Iterator[tuple[str, mx.array]]:
+    """Empties `outputs`, so that probes are freed once read. One `eval` each would be slow."""
+    batch, size = {}, 0
+    for name in list(outputs):
+        batch[name] = output = outputs.pop(name)
+        size += output.size if output.dtype == mx.int32 else 0
+        if size >= _BATCH_ELEMENTS or not outputs:
+            mx.eval([array for array in batch.values() if array.dtype == mx.int32])
+            yield from batch.items()
+            batch, size = {}, 0
 
 
 def _needed_whole(
