@@ -16,6 +16,7 @@ __all__ = [
     "MlxqWarning",
     "embed_prompt",
     "generate",
+    "inspect",
     "load",
     "stream_generate",
 ]
@@ -27,6 +28,7 @@ _HOMES = {
     "Chunk": "mlxq.runtime.generation",
     "embed_prompt": "mlxq.runtime.images",
     "generate": "mlxq.runtime.generation",
+    "inspect": "mlxq.inspection.inspecting",
     "load": "mlxq.model.loading",
     "stream_generate": "mlxq.runtime.generation",
 }
@@ -34,6 +36,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from mlxq.engine.chat import Chat
     from mlxq.engine.turn import ChatChunk
+    from mlxq.inspection.inspecting import inspect
     from mlxq.model.loading import load
     from mlxq.runtime.generation import Chunk, generate, stream_generate
     from mlxq.runtime.images import embed_prompt

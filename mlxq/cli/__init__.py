@@ -4,8 +4,10 @@ import click
 
 from mlxq.cli.bench import bench
 from mlxq.cli.chat import chat
+from mlxq.cli.doctor import doctor
 from mlxq.cli.eval import evaluate
 from mlxq.cli.generate import generate
+from mlxq.cli.inspect import inspect
 from mlxq.cli.quantize import quantize
 from mlxq.cli.serve import serve
 from mlxq.cli.stdio import stdio
@@ -20,8 +22,10 @@ def main(debug: bool) -> None:
 
 main.add_command(bench)
 main.add_command(chat)
+main.add_command(doctor)
 main.add_command(evaluate)
 main.add_command(generate)
+main.add_command(inspect)
 main.add_command(quantize)
 main.add_command(serve)
 main.add_command(stdio)

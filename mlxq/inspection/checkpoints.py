@@ -1,0 +1,122 @@
+"""Describing a checkpoint by running the loader's stages, up to where weights would be read."""
+
+import os
+from collections.abc import Collection
+
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tokenizer import tokenizer_of
+from mlxq.errors import MlxqError
+from mlxq.formats import gptq_settings
+from mlxq.formats.base import Contents
+from mlxq.formats.leftovers import leftovers
+from mlxq.formats.registry import FORMATS, read_contents
+from mlxq.inspection import weights
+from mlxq.inspection.manifests import DELIVERANCE
+from mlxq.inspection.memory import memory_needed
+from mlxq.inspection.names import compact
+from mlxq.inspection.producers import producer
+from mlxq.inspection.report import Report, new_report, skipped, summary
+from mlxq.model.plan import Plan, make_plan
+
+WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".gguf", ".bin", ".pt", ".pth", ".onnx", ".npz")
+# Code, and PaddleNLP's scales for what mlxq does not quantize.
+_NEVER_READ = (".py", "act_scales.json", "cachekv_scales.json")
+
+
+def describe_checkpoint(
+    checkpoint: Checkpoint,
+    source: str,
+    context: int | None,
+    remote_files: Collection[str] | None = None,
+) -> Report:
+    """A hub model comes with the names of its files, and without its tokenizer."""
+    format_name, contents = read_contents(checkpoint)
+    reader, plan, problem = weights.HollowReader(), None, None
+    try:
+        plan = make_plan(checkpoint, contents, reader)
+        if remote_files is None:
+            tokenizer_of(checkpoint, plan.architecture.config)
+    except MlxqError as error:
+        problem = str(error)
+    report = _describe(checkpoint, source, format_name, contents, plan, reader)
+    memory, lack_of_room = memory_needed(checkpoint, contents, plan, context)
+    problem = problem or lack_of_room
+    return report | {
+        "loads": problem is None,
+        "problem": problem,
+        "memory": memory,
+        "ignored_files": _ignored_files(checkpoint, remote_files),
+    }
+
+
+def describe_lone_file(
+    checkpoint: Checkpoint, source: str, context: int | None, problem: str
+) -> Report:
+    """A file whose model is incomplete. If that hides its format, its tensors are just listed."""
+    format_name: str | None
+    try:
+        format_name, contents = read_contents(checkpoint)
+    except MlxqError:
+        format_name, contents = None, Contents({}, plain=checkpoint.tensors)
+    report = _describe(checkpoint, source, format_name, contents, None, weights.HollowReader())
+    if format_name is None:  # a tensor's elements may be words of packed codes
+        report |= dict.fromkeys(("parameters", "bits_per_weight", "quantized_layers"))
+    return report | {"loads": False, "problem": problem}
+
+
+def _describe(
+    checkpoint: Checkpoint,
+    source: str,
+    format_name: str | None,
+    contents: Contents,
+    plan: Plan | None,
+    reader: weights.HollowReader,
+) -> Report:
+    placed = weights.placed_by(plan, reader.decoded) if plan else {}
+    reasons = leftovers(checkpoint) | contents.ignored
+    towers = plan.towers.contents if plan and plan.towers else Contents({})
+    in_towers = {source.tensor.name for source in towers.packed.values()}
+    in_towers |= {tensor.name for tensor in towers.plain.values()}
+    entries = list(weights.computed_entries(contents))
+    for tensor, entry in weights.entries(contents, placed):
+        if plan and entry.is_matrix and tensor.name not in placed and tensor.name not in in_towers:
+            reasons[tensor.name] = "not used by the architecture"
+        else:
+            entries.append(entry)
+    architecture = contents.config.get("model_type")
+    sizes = {name: tensor.nbytes for name, tensor in checkpoint.tensors.items()}
+    return new_report("checkpoint", source) | {
+        "format": format_name,
+        "format_title": next((entry.title for entry in FORMATS if entry.name == format_name), None),
+        "producer": _producer(checkpoint, format_name),
+        "architecture": architecture if isinstance(architecture, str) else None,
+        "tensors": len(checkpoint.tensors),
+        **summary(entries),
+        "decoded": compact(weights.decoded_names(contents, reader)),
+        "skipped": skipped(reasons, sizes),
+    }
+
+
+def _producer(checkpoint: Checkpoint, format_name: str | None) -> str | None:
+    if checkpoint.gguf:
+        stated = checkpoint.gguf.metadata.get("general.quantized_by")
+        return stated if isinstance(stated, str) else None
+    if format_name == "jq4" and (checkpoint.folder / DELIVERANCE).exists():
+        return "Deliverance"
+    try:
+        _, settings = gptq_settings.raw_settings(checkpoint)
+    except MlxqError:  # a damaged file that this format does not need
+        settings = checkpoint.quantization_config
+    return producer(format_name, checkpoint.config | settings)
+
+
+def _ignored_files(checkpoint: Checkpoint, names: Collection[str] | None) -> list[str]:
+    """A GGUF model is complete, and the files beside it are no part of it."""
+    if checkpoint.gguf:
+        return []
+    used = {tensor.path for tensor in checkpoint.tensors.values()}
+    return sorted(
+        name
+        for name in (os.listdir(checkpoint.folder) if names is None else names)
+        if name.endswith(WEIGHT_SUFFIXES + _NEVER_READ) and checkpoint.folder / name not in used
+    )

@@ -1,0 +1,84 @@
+"""The memory that a model will need, beside what this machine has."""
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+
+from mlxq import upstream
+from mlxq.arrays import type_name
+from mlxq.backends import device
+from mlxq.backends.selection import select_backend
+from mlxq.bench.traffic import BATCH, traffic_with
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.errors import InsufficientMemoryError
+from mlxq.formats.base import Contents
+from mlxq.inspection.report import Report
+from mlxq.model.config import context_length
+from mlxq.model.memory import available_memory, require_room, value_bytes
+from mlxq.model.plan import Plan, checkpoint_dtype
+
+DEFAULT_CONTEXT = 4096
+
+
+def memory_needed(
+    checkpoint: Checkpoint, contents: Contents, plan: Plan | None, context: int | None
+) -> tuple[Report, str | None]:
+    """The figures, and `load`'s refusal if it would give one.
+
+    Without a plan, the weights count as they are stored, and the cache is unknown.
+    """
+    # The reference holds weights and caches as the CPU backend does, and compiles nothing.
+    name = "auto" if device.has_metal() else "reference"
+    backend = select_backend(name, None, checkpoint_dtype(contents))
+    limit = context_length(plan.architecture.config) if plan else None
+    context = context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+    weights, cache, refusal = _stored_bytes(contents), None, None
+    if plan:
+        values = (*plan.values.values(), *plan.extra_heads.values())
+        try:
+            weights = require_room(checkpoint.location, values, backend)
+        except InsufficientMemoryError as error:
+            weights, refusal = sum(value_bytes(value, backend) for value in values), str(error)
+        weights += _stored_bytes(plan.towers.contents) if plan.towers else 0
+        cache = _cache_bytes(plan.model, backend.dtype, context)
+    total, available = weights + (cache or 0), available_memory(backend)
+    figures = {
+        "context": context,
+        "context_limit": limit,
+        "dtype": type_name(backend.dtype),
+        "weight_bytes": weights,
+        "cache_bytes": cache,
+        "total_bytes": total,
+        "available_bytes": available,
+        "fits": None if cache is None and total < available else total < available,
+    }
+    return figures, refusal
+
+
+def _stored_bytes(contents: Contents) -> int:
+    parts = (contents.packed, contents.plain, contents.computed)
+    return sum(item.nbytes for part in parts for item in part.values())
+
+
+def _cache_bytes(model: nn.Module, dtype: mx.Dtype, context: int) -> int | None:
+    """The model's own code sizes its caches for a token, which is never computed."""
+
+    def zeros(array: mx.array) -> mx.array:
+        is_float = mx.issubdtype(array.dtype, mx.floating)
+        return mx.zeros(array.shape, dtype if is_float else array.dtype)
+
+    sizes = []
+
+    def step(tokens: mx.array) -> mx.array:
+        caches = upstream.make_prompt_cache(model)
+        model(tokens, cache=caches)
+        sizes.append(traffic_with(caches).cache_bytes(context))
+        return tokens
+
+    model.update(tree_map(zeros, model.parameters()))
+    try:
+        # While it is traced, a model that asks for a value (DBRX) fails, and computes nothing.
+        mx.compile(step)(mx.zeros((BATCH, 1), mx.uint32))
+    except Exception:
+        return None
+    return sizes[0]
