@@ -95,7 +95,7 @@ def test_the_metal_backend_always_uses_our_kernels(mac, dispatches):
 )
 def test_a_faulty_kernel_warns_once_and_falls_back(mac, monkeypatch, old, new, symptom):
     break_kernels(monkeypatch, old, new)
-    name = "paddle-llama-int8-per-channel"
+    name = "uniform-llama"
     with pytest.warns(mlxq.MlxqWarning, match=symptom) as warnings:
         assert_same_logits(model_of(name), name, "auto")
     assert len(warnings) == 1
@@ -106,7 +106,7 @@ def test_a_faulty_kernel_warns_once_and_falls_back(mac, monkeypatch, old, new, s
 def test_a_pass_is_remembered_for_that_chip_and_source(mac, dispatches, monkeypatch):
     def checks_run():
         dispatches.clear()
-        mlxq.load(model_of("jq4-llama-i8"))
+        mlxq.load(model_of("jq4-granite"))
         return len(dispatches)
 
     assert checks_run() and not checks_run()

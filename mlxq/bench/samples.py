@@ -1,5 +1,6 @@
 """Random square weights in each scheme, scaled so that a chain of products keeps its size."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +11,24 @@ import numpy as np
 from mlxq.arrays import HostArray, host_view, to_mlx
 from mlxq.backends.base import Backend
 from mlxq.errors import ArgumentError
+from mlxq.formats.ggml_blocks import IQ4_VALUES
+from mlxq.schemes import super_blocks
 from mlxq.schemes.affine import BIT_WIDTHS, Affine
 from mlxq.schemes.base import Matrix, Weight
+from mlxq.schemes.codebook import Codebook
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.mlx_modes import MXFP4, MXFP8, NVFP4
+from mlxq.schemes.scaling import OUTER, ScaleKind, Scaling
 from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
 from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, Trellis
 
 BASELINE = "affine-4"
 # The layout that MLX's own kernels read.
 MLX_LAYOUT = "affine-4-biases"
+_BYTE_FOR_ONE = {ScaleKind.E8M0: 127, ScaleKind.E4M3: 0x38, ScaleKind.INT8: 1}
+# Like NF4's, its values are no multiples of one unit.
+_UNEVEN_TABLE = tuple(np.sinh(np.linspace(-1, 1, 16, dtype=np.float32)).tolist())
 
 
 @dataclass(frozen=True)
@@ -48,9 +58,31 @@ def affine(bits: int, group: int, offsets: str | None, width: int) -> Matrix:
     return Matrix(Affine(bits, group, 0 if offsets else middle), width, arrays)
 
 
-def _small_float(width: int) -> Matrix:
-    codes = _words(width, 8) & 0xBFBFBFBF | 0x20202020  # neither NaN nor subnormal
-    return Matrix(SmallFloat(), width, {"codes": codes, "scales": np.ones((width, 1), np.float32)})
+def _super_blocks(bits: int, width: int) -> Matrix:
+    encoding = SuperBlocks(bits)
+    # Floors that put the middle code at zero, as trained weights have it.
+    steps, floor_scale = 0x1111 if bits == 2 else 0x0101, (2**bits - 1) / 2
+    scales = _signs(width, width // SUPER_BLOCK, 1) * np.float16(
+        [1, floor_scale][: 1 + encoding.has_floors]
+    )
+    arrays = {"codes": _words(width, bits), "scales": scales.reshape(width, -1)}
+    return Matrix(
+        encoding, width, arrays | {"steps": np.full((width, width // 32), steps, np.uint16)}
+    )
+
+
+def _scaled(encoding: Codebook | SmallFloat, width: int) -> Matrix:
+    scaling = encoding.scaling
+    shape = (width, width // (scaling.group or width))
+    codes = _words(width, encoding.code_bits)
+    if isinstance(encoding, SmallFloat):
+        codes = codes & 0xBFBFBFBF | 0x20202020  # neither NaN nor subnormal
+    if scaling.kind is ScaleKind.FLOAT:
+        return Matrix(encoding, width, {"codes": codes, "scales": np.ones(shape, np.float32)})
+    arrays = {"codes": codes, "scales": np.full(shape, _BYTE_FOR_ONE[scaling.kind], np.uint8)}
+    if scaling.kind is not ScaleKind.E8M0:
+        arrays[OUTER] = np.ones((width, width // (scaling.outer_group or width)), np.float32)
+    return Matrix(encoding, width, arrays)
 
 
 def _trellis(bits: int, codebook: str, width: int) -> Matrix:
@@ -66,7 +98,14 @@ SCHEMES: dict[str, Callable[[int], Matrix]] = {
     **{f"affine-{bits}": partial(affine, bits, 32, None) for bits in BIT_WIDTHS},
     "affine-4-zeros": partial(affine, 4, 128, "zeros"),
     MLX_LAYOUT: partial(affine, 4, 64, "biases"),
-    "e4m3": _small_float,
+    **{f"super-block-{bits}": partial(_super_blocks, bits) for bits in super_blocks.BIT_WIDTHS},
+    "e4m3": partial(_scaled, SmallFloat()),
+    "e4m3-blocks": partial(_scaled, SmallFloat(Scaling(128))),
+    "mxfp8": partial(_scaled, MXFP8),
+    "mxfp4": partial(_scaled, MXFP4),
+    "nvfp4": partial(_scaled, NVFP4),
+    "table-float": partial(_scaled, Codebook("table", _UNEVEN_TABLE, Scaling(64))),
+    "table-iq4": partial(_scaled, Codebook("iq4", IQ4_VALUES, Scaling(32, ScaleKind.INT8, 256))),
     **{f"trellis-4-{codebook}": partial(_trellis, 4, codebook) for codebook in MULTIPLIERS},
     "dense-16": _dense,
 }
@@ -114,6 +153,10 @@ def _with_unit_gain(matrix: Matrix) -> Matrix:
     scaled = {
         name: array * array.dtype.type(factor)
         for name, array in matrix.arrays.items()
-        if name in ("scales", "row_scales", "biases")
+        if name in ("scales", OUTER, "row_scales", "biases") and array.dtype != np.uint8
     }
+    if not scaled:  # powers of two: a mixture of the two nearest has the right mean square
+        power, scales = math.floor(math.log2(factor)), matrix.arrays["scales"]
+        higher = np.random.default_rng(0).random(scales.shape) < (factor**2 / 4**power - 1) / 3
+        scaled["scales"] = (scales.astype(int) + power + higher).astype(np.uint8)
     return replace(matrix, arrays=matrix.arrays | scaled)

@@ -29,7 +29,12 @@ from mlxq.schemes.trellis import Trellis
 # Affine weights are in MLX's usual layout, where its product is at its best.
 FAMILIES: dict[str, Callable[[int], Matrix]] = {
     **{f"affine-{bits}": partial(samples.affine, bits, 64, "biases") for bits in BIT_WIDTHS},
-    **{name: make for name, make in samples.SCHEMES.items() if name.startswith(("e4", "trellis"))},
+    **{
+        name: make
+        for name, make in samples.SCHEMES.items()
+        if name.startswith(("super", "trellis"))
+    },
+    **{name: samples.SCHEMES[name] for name in ("e4m3", "mxfp4", "table-float")},
 }
 # A candidate must be this much faster than the default, so that noise changes nothing.
 MARGIN = 1.03

@@ -35,6 +35,8 @@ class Source:
     row_block: int = 1
     # For bytes that fit several widths: this weight at the width that the model asks for.
     with_columns: Callable[[int], "Source | None"] | None = None
+    # For a packed stack that may be `[experts, inputs, outputs]`: the same with those axes swapped.
+    turned: Callable[[], "Source"] | None = None
 
     @property
     def row_count(self) -> int:
@@ -79,6 +81,9 @@ class Format:
     title: str
     recognises: Callable[[Checkpoint], bool]
     read: Callable[[Checkpoint], Contents]
+    # For the table in docs/formats.md: what it covers, and whose values it was compared with.
+    reads: str
+    verified: str
 
 
 def dense_source(tensor: Tensor) -> Source:
@@ -100,3 +105,12 @@ def take_companion(tensors: dict[str, Tensor], name: str, owner: Tensor, role: s
 def require_floats(tensor: Tensor, shape: tuple[int, ...], owner: Tensor) -> None:
     if tensor.dtype not in FLOATS[:3] or tensor.shape != shape:
         raise tensor.damaged(f"should be floats of shape {list(shape)} to go with {owner}")
+
+
+def column_groups(g_idx: Tensor, groups: HostArray, count: int) -> HostArray:
+    """`groups`, the values of an act-order tensor, if they divide its columns into `count`."""
+    if groups.min() < 0 or groups.max() >= count:
+        raise g_idx.damaged(f"names a group outside the {count} that have scales")
+    if np.bincount(groups).max() * count > 8 * groups.size + 32 * count:
+        raise g_idx.damaged("makes groups of wildly different sizes")
+    return groups

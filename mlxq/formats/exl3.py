@@ -180,4 +180,11 @@ def _embedding(tensors: dict[str, Tensor], module: str, trellis: Tensor) -> Sour
     return Source(trellis, (trellis.shape[0], groups * RING), trellis.nbytes, read, padded_to=RING)
 
 
-FORMAT = Format("exl3", "EXL3", _recognises, _read)
+FORMAT = Format(
+    "exl3",
+    "EXL3",
+    _recognises,
+    _read,
+    reads="three codebooks, all rates, quantized embeddings",
+    verified="ExLlamaV3 1.6.5's decoder, on random trellises",
+)

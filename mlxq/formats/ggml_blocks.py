@@ -14,7 +14,8 @@ from mlxq.formats.jq4 import nibbles_in_order
 from mlxq.schemes import bitstream, planes
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Encoding, Matrix
-from mlxq.schemes.codebook import E2M1, Codebook
+from mlxq.schemes.codebook import Codebook
+from mlxq.schemes.mlx_modes import MXFP4
 from mlxq.schemes.scaling import OUTER, ScaleKind, Scaling
 from mlxq.schemes.super_blocks import SuperBlocks
 
@@ -149,7 +150,7 @@ _TYPES = {
     "IQ4_XS": _BlockType(
         256, 136, Codebook("iq4", IQ4_VALUES, Scaling(32, ScaleKind.INT8, 256)), _iq4_xs
     ),
-    "MXFP4": _BlockType(32, 17, Codebook("e2m1", E2M1, Scaling(32, ScaleKind.E8M0)), _mxfp4),
+    "MXFP4": _BlockType(32, 17, MXFP4, _mxfp4),
 }
 PACKED_TYPES = frozenset(_TYPES)
 

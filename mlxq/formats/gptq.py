@@ -20,7 +20,14 @@ from mlxq.arrays import HostArray, round_up
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.errors import UnsupportedError, warn
-from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
+from mlxq.formats.base import (
+    Contents,
+    Format,
+    Source,
+    column_groups,
+    require_floats,
+    take_companion,
+)
 from mlxq.formats.gptq_settings import Settings, family, read_settings
 from mlxq.schemes import bitstream
 from mlxq.schemes.affine import Affine, affine_matrix
@@ -171,15 +178,7 @@ def _read_rows(layer: _Layer, less_one: bool, start: int, stop: int) -> Matrix:
 
 
 def _groups(layer: _Layer) -> HostArray | None:
-    if layer.g_idx is None:
-        return None
-    groups = layer.g_idx.read()
-    count = layer.scales.shape[0]
-    if groups.min() < 0 or groups.max() >= count:
-        raise layer.g_idx.damaged(f"names a group outside the {count} that have scales")
-    if np.bincount(groups).max() * count > 8 * layer.columns + 32 * count:
-        raise layer.g_idx.damaged("makes groups of wildly different sizes")
-    return groups
+    return layer.g_idx and column_groups(layer.g_idx, layer.g_idx.read(), layer.scales.shape[0])
 
 
 def _whole_codes(words: HostArray, bits: int) -> HostArray:
@@ -219,8 +218,22 @@ def _awq_codes(qweight: Tensor, start: int, stop: int) -> HostArray:
     return bitstream.pack(codes, 4)
 
 
-def _format(name: str, title: str) -> Format:
-    return Format(name, title, lambda checkpoint: family(checkpoint) == name, _read)
+def _format(name: str, title: str, reads: str, verified: str) -> Format:
+    return Format(name, title, lambda found: family(found) == name, _read, reads, verified)
 
 
-FORMATS = (_format("autoround", "AutoRound"), _format("gptq", "GPTQ"), _format("awq", "AWQ"))
+FORMATS = (
+    _format(
+        "autoround",
+        "AutoRound",
+        reads="every integer packing, mixed bits and groups",
+        verified="auto-round's output and its loader",
+    ),
+    _format(
+        "gptq",
+        "GPTQ",
+        reads="v1 and v2; 2, 3, 4 and 8 bits; any group; act-order",
+        verified="GPTQModel 7.7.0's output",
+    ),
+    _format("awq", "AWQ", reads="GEMM", verified="AutoAWQ 0.2.9's output"),
+)

@@ -111,4 +111,11 @@ def nibbles_in_order(blocks: HostArray) -> HostArray:
     return halves.view(np.uint8).reshape(blocks.shape)
 
 
-FORMAT = Format("jq4", "JQ4 (Jlama, Deliverance)", _recognises, _read)
+FORMAT = Format(
+    "jq4",
+    "JQ4 (Jlama, Deliverance)",
+    _recognises,
+    _read,
+    reads="Q4 and I8",
+    verified="both producers' output",
+)

@@ -1,21 +1,26 @@
-"""MLX's own affine checkpoints: `M.weight` (uint32 words), `M.scales` and `M.biases`.
+"""MLX's own checkpoints: `M.weight` (uint32 words), `M.scales` and, if they are affine, `M.biases`.
 
-    w = code * scale + bias
+    affine   w = code * scale + bias
+    floats   w = value(code) * value(scale), with a byte for each scale
 
-The shapes give only bits * group. The config suggests how that divides, and the width that the
+Affine shapes give only bits * group. The config suggests how that divides, and the width that the
 model asks for settles it.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
-from mlxq.errors import UnsupportedError
 from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
+from mlxq.formats.float_codes import e2m1_source, e4m3_source, matrix_shape
+from mlxq.formats.grids import grid_of
 from mlxq.schemes.affine import BIT_WIDTHS, Affine, affine_matrix
 from mlxq.schemes.base import Matrix
 
 _GROUPS = (32, 64, 128)
+# By the words in a group: nvfp4, mxfp4 and mxfp8, as bits and the type of their scales.
+_FLOAT_MODES = {2: (4, "F8_E4M3"), 4: (4, "F8_E8M0"), 8: (8, "F8_E8M0")}
 
 
 def _is_codes(tensor: Tensor) -> bool:
@@ -36,15 +41,23 @@ def _read(checkpoint: Checkpoint) -> Contents:
         del contents.plain[codes.name]
         scales = take_companion(contents.plain, f"{module}.scales", codes, "scales")
         if scales.dtype == "U8":
-            raise UnsupportedError(
-                f"{codes.path}: {module} is in one of MLX's float modes (mxfp4, mxfp8 or nvfp4), "
-                "which mlxq does not read. Use an affine copy, or run this one with mlx-lm."
-            )
+            contents.packed[codes.name] = _float_source(codes, scales)
+            continue
         biases = take_companion(contents.plain, f"{module}.biases", codes, "biases")
         own = settings.get(module)
         stated = (own if isinstance(own, dict) else settings).get("bits")
         contents.packed[codes.name] = _source(codes, scales, biases, stated)
     return contents
+
+
+def _float_source(codes: Tensor, scales: Tensor) -> Source:
+    *rows, words = matrix_shape(codes)
+    for per_group, (bits, scale_type) in _FLOAT_MODES.items():
+        if scales.shape == (*rows, words / per_group):
+            shape = matrix_shape(codes, 32 // bits)
+            grid = grid_of(replace(scales, dtype=scale_type), codes, shape, ())
+            return e2m1_source(codes, shape, grid) if bits == 4 else e4m3_source(codes, shape, grid)
+    raise scales.damaged(f"fits {codes} in none of the modes mxfp4, mxfp8 and nvfp4")
 
 
 def _source(codes: Tensor, scales: Tensor, biases: Tensor, stated_bits: Any) -> Source:
@@ -81,4 +94,11 @@ def _source(codes: Tensor, scales: Tensor, biases: Tensor, stated_bits: Any) -> 
     return source
 
 
-FORMAT = Format("mlx", "MLX affine", _recognises, _read)
+FORMAT = Format(
+    "mlx",
+    "MLX",
+    _recognises,
+    _read,
+    reads="affine at 2 to 8 bits; mxfp4, mxfp8 and nvfp4",
+    verified="mlx-lm 0.32.2",
+)

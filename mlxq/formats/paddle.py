@@ -255,4 +255,11 @@ def _parts(name: str, source: Source, config: dict[str, Any]) -> dict[str, HostA
     return {name: rows}
 
 
-FORMAT = Format("paddle", "PaddleNLP", _recognises, _read)
+FORMAT = Format(
+    "paddle",
+    "PaddleNLP",
+    _recognises,
+    _read,
+    reads="FP8, int8, weight-only int8 and int4",
+    verified="PaddleNLP 3.0.0b4's FP8 and int8 output",
+)

@@ -4,7 +4,20 @@ from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.errors import CheckpointError, UnsupportedError
-from mlxq.formats import exl3, gptq, gptq_settings, jq4, mlx_native, paddle, uniform, unquantized
+from mlxq.formats import (
+    bitsandbytes,
+    compressed_tensors,
+    exl3,
+    fp8,
+    gptq,
+    gptq_settings,
+    jq4,
+    mlx_native,
+    mxfp4,
+    paddle,
+    uniform,
+    unquantized,
+)
 from mlxq.formats.base import Contents, Format
 from mlxq.formats.leftovers import without_leftovers
 
@@ -15,7 +28,11 @@ FORMATS: tuple[Format, ...] = (
     exl3.FORMAT,
     paddle.FORMAT,
     uniform.FORMAT,
+    compressed_tensors.FORMAT,
+    fp8.FORMAT,
+    bitsandbytes.FORMAT,
     mlx_native.FORMAT,
+    mxfp4.FORMAT,
     unquantized.FORMAT,
 )
 

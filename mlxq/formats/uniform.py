@@ -155,4 +155,11 @@ def _guard(layer: _Layer, codes: HostArray, zeros: HostArray) -> None:
         )
 
 
-FORMAT = Format("uniform-int8", "uniform int8", _recognises, _read)
+FORMAT = Format(
+    "uniform-int8",
+    "uniform int8",
+    _recognises,
+    _read,
+    reads="one scale and zero point a layer",
+    verified="**nothing from its producer: tensor names and formula are unconfirmed**",
+)

@@ -22,4 +22,11 @@ def _read(checkpoint: Checkpoint) -> Contents:
     return Contents(checkpoint.config, plain=dict(checkpoint.tensors))
 
 
-FORMAT = Format("unquantized", "unquantized", _recognises, _read)
+FORMAT = Format(
+    "unquantized",
+    "unquantized",
+    _recognises,
+    _read,
+    reads="safetensors in float16, bfloat16 or float32",
+    verified="[transformers](models.md)",
+)

@@ -79,8 +79,10 @@ def with_upright_stacks(
     for name, down in sources.items():
         if name.endswith(".experts.down_proj") and down.shape[2:] == (hidden_size,):
             for key in (name, name.removesuffix("down_proj") + "gate_up_proj"):
-                if key in sources and not sources[key].packed and len(sources[key].shape) == 3:
-                    upright[key] = _transposed(sources[key])
+                if (stack := sources.get(key)) is None or len(stack.shape) != 3:
+                    continue
+                if stack.turned or not stack.packed:
+                    upright[key] = stack.turned() if stack.turned else _transposed(stack)
     return sources | upright
 
 

@@ -18,6 +18,8 @@ TYPES = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": BF16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
     "I8": np.int8,
     "U8": np.uint8,
     "I16": np.int16,
@@ -26,7 +28,18 @@ TYPES = {
     "U32": np.uint32,
     "I64": np.int64,
 }
-_SUPPORTED = ("jq4-", "autoround-", "gptq-", "awq-", "exl3-", "paddle-", "uniform-")
+_SUPPORTED = (
+    "jq4-",
+    "autoround-",
+    "gptq-",
+    "awq-",
+    "exl3-",
+    "paddle-",
+    "uniform-",
+    "ct-",
+    "fp8-",
+    "bnb-",
+)
 
 
 def _all_checkpoints():

@@ -1,12 +1,15 @@
 """MLX's own products, which Apple tunes for each chip, for the layers that they compute exactly."""
 
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
 from mlxq.backends.base import Product
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
+from mlxq.schemes.mlx_modes import float_mode
+from mlxq.schemes.scaling import OUTER
 
 
 class DenseProduct(Product):
@@ -30,36 +33,24 @@ class DenseProduct(Product):
 
 
 class QuantizedProduct(Product):
-    def __init__(self, weight: Weight, encoding: Affine) -> None:
+    def __init__(self, weight: Weight, mode: str, bits: int, group: int) -> None:
         super().__init__(weight)
-        self._group, self._bits = encoding.group, encoding.bits
-        self._arrays = [weight.arrays[name] for name in ("codes", "scales", "biases")]
+        self._options: dict[str, Any] = {"mode": mode, "bits": bits, "group_size": group}
+        names = [name for name in ("codes", "scales", "biases") if name in weight.arrays]
+        self._arrays = [weight.arrays[name] for name in names]
         self._stacks = [array.reshape(weight.experts, weight.rows, -1) for array in self._arrays]
         mx.eval(self._stacks)
 
     def multiply(self, x: mx.array) -> mx.array:
-        codes, scales, biases = self._arrays
-        y = mx.quantized_matmul(x, codes, scales, biases, group_size=self._group, bits=self._bits)
-        return y.astype(x.dtype)
+        return mx.quantized_matmul(x, *self._arrays, **self._options).astype(x.dtype)
 
     def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-        codes, scales, biases = self._stacks
-        y = mx.gather_qmm(
-            x,
-            codes,
-            scales,
-            biases,
-            rhs_indices=indices,
-            group_size=self._group,
-            bits=self._bits,
-            sorted_indices=is_sorted,
-        )
-        return y.astype(x.dtype)
+        options = self._options | {"rhs_indices": indices, "sorted_indices": is_sorted}
+        return mx.gather_qmm(x, *self._stacks, **options).astype(x.dtype)
 
     def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        codes, scales, biases = (array[ids.reshape(-1)] for array in self._arrays)
-        rows = mx.dequantize(codes, scales, biases, group_size=self._group, bits=self._bits)
-        return rows.reshape(*ids.shape, -1).astype(dtype)
+        arrays = [array[ids.reshape(-1)] for array in self._arrays]
+        return mx.dequantize(*arrays, **self._options).reshape(*ids.shape, -1).astype(dtype)
 
 
 class SplitProduct(Product):
@@ -83,11 +74,14 @@ class SplitProduct(Product):
 def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     """MLX's product, if the codes are in its layout and `dtype` holds every scale and bias."""
     encoding = weight.encoding
+    if weight.stored_rows != weight.rows:
+        return None
+    if mode := float_mode(encoding):
+        return None if OUTER in weight.arrays else QuantizedProduct(weight, *mode)
     if not (
         isinstance(encoding, Affine)
         and encoding.group in (32, 64, 128)
         and weight.columns % encoding.group == 0
-        and weight.stored_rows == weight.rows
     ):
         return None
     arrays = weight.arrays
@@ -102,4 +96,4 @@ def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     narrow |= {name: arrays[name].astype(dtype) for name in narrow if name in arrays}  # no copy
     encoding = replace(encoding, zero=0)
     converted = replace(weight, encoding=encoding, arrays={"codes": arrays["codes"], **narrow})
-    return QuantizedProduct(converted, encoding)
+    return QuantizedProduct(converted, "affine", encoding.bits, encoding.group)

@@ -1,0 +1,57 @@
+"""FP8 as DeepSeek, Qwen and transformers write it, with a scale for each block or tensor.
+
+    w[n, k] = e4m3(weight[n, k]) * weight_scale_inv[n // r, k // c]
+
+Despite its name, the scale multiplies. (r, c) is the config's `weight_block_size`.
+Upstream: integrations/finegrained_fp8.py in transformers 5.27.1.
+"""
+
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.errors import UnsupportedError
+from mlxq.formats.base import Contents, Format, take_companion
+from mlxq.formats.float_codes import e4m3_source, ignore_activation_scales, matrix_shape
+from mlxq.formats.grids import grid_of, stated_block
+
+_SCALES = "_scale_inv"
+# What exporters of one scale for a tensor call it.
+_OTHER_SCALES = "_scale"
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    method = checkpoint.quant_method
+    return method == "fp8" or (not method and any(n.endswith(_SCALES) for n in checkpoint.tensors))
+
+
+def _read(checkpoint: Checkpoint) -> Contents:
+    contents = Contents(checkpoint.config, plain=dict(checkpoint.tensors))
+    ignore_activation_scales(contents)
+    block = stated_block(checkpoint.quantization_config.get("weight_block_size"))
+    for name, codes in list(contents.plain.items()):
+        suffix = _OTHER_SCALES if name + _OTHER_SCALES in checkpoint.tensors else _SCALES
+        is_codes = codes.dtype in ("F8_E4M3", "F8_E5M2", "I8") and not name.endswith(
+            (_SCALES, _OTHER_SCALES)
+        )
+        if not is_codes and name + _SCALES not in checkpoint.tensors:
+            continue
+        if codes.dtype != "F8_E4M3":
+            kind = "4-bit floats" if codes.dtype == "I8" else codes.dtype
+            raise UnsupportedError(
+                f"{codes.path}: tensor {codes} holds {kind}, and mlxq reads the method 'fp8' only "
+                "with e4m3 weights. Use a copy of the model in e4m3 or compressed-tensors."
+            )
+        del contents.plain[name]
+        shape = matrix_shape(codes)
+        scales = take_companion(contents.plain, name + suffix, codes, "scales")
+        grid = grid_of(scales, codes, shape, [block] if block else [])
+        contents.packed[name] = e4m3_source(codes, shape, grid)
+    return contents
+
+
+FORMAT = Format(
+    "fp8",
+    "FP8",
+    _recognises,
+    _read,
+    reads="e4m3 with a scale for each block or tensor",
+    verified="transformers 5.27.1's output",
+)
