@@ -5,9 +5,18 @@ import pytest
 
 import metal_emulator
 from mlxq.backends.metal import check
+from support import headers
 from support.tools import HAS_GPU
 
 GIB = 1 << 30
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _precompiled_headers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        headers.use_for_cpu_kernels(monkeypatch)
+        headers.use_for_mlx(monkeypatch, tmp_path_factory.mktemp("bin"))
+        yield
 
 
 @pytest.fixture
@@ -41,10 +50,12 @@ def mac(emulator, monkeypatch, tmp_path):
 
 
 @pytest.fixture(params=["reference", "cpu", "metal", "mac-auto"])
-def backend(request):
+def backend(request, monkeypatch, tmp_path_factory):
     """Each of "all backends", as the argument to give `load`."""
     if request.param == "mac-auto":
         request.getfixturevalue("mac")
+        # As on one Mac, a variant that has passed its check is not checked at every load.
+        monkeypatch.setattr(check, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "mac")
         return "auto"
     if request.param == "metal":
         request.getfixturevalue("emulator")
