@@ -1,13 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 DEMO := models/SmolLM2-135M-Instruct-JQ4
 
-.PHONY: demo test lint
+# The tests start Python dozens of times, and each start would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo dev test lint
 
 demo: $(VENV)/.runtime
 	test -d $(DEMO) || $(BIN)/mlxq quantize --model HuggingFaceTB/SmolLM2-135M-Instruct --format jq4 --output $(DEMO)
 	$(BIN)/mlxq generate --model $(DEMO) --prompt "What is the capital of France?"
+
+dev: $(VENV)/.dev
 
 # There is a worker for each core already, so their own threads would only get in the way.
 test: $(VENV)/.dev
@@ -23,9 +29,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --quiet --editable .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,vision]'
+	$(INSTALL) --quiet --no-compile --editable '.[dev,vision]'
 	touch $@
