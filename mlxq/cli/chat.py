@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import mlxq
+from mlxq.cli import ranks
 from mlxq.cli.command import Command
 from mlxq.cli.options import backend_options, model_options, sampling_options
 from mlxq.errors import ArgumentError
@@ -57,10 +58,11 @@ def chat(
         raise click.UsageError(str(error)) from error
     screen = Screen()
     with screen.loading() as progress, contextlib.redirect_stdout(sys.stderr):
-        pair = mlxq.load(model, dtype, backend, revision=revision, progress=progress)
+        pair = ranks.load(model, dtype, backend, revision=revision, progress=progress)
     with mlxq.Chat(
         *pair, system_prompt, context_length=context_length, thinking=thinking, **options
     ) as conversation:
-        screen.note(f"Chatting with {model}. /help lists the commands, and Ctrl-D leaves.")
+        way_out = "/exit" if ranks.are_several() else "Ctrl-D"  # which mlx.launch swallows
+        screen.note(f"Chatting with {model}. /help lists the commands, and {way_out} leaves.")
         read = make_reader(COMMANDS, keeps_history=not no_history)
         ChatLoop(conversation, screen, is_greedy).run(read)

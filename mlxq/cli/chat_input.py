@@ -10,6 +10,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from mlxq.cli.terminal import is_relayed
 from mlxq.errors import ArgumentError, warn
 
 
@@ -37,6 +38,8 @@ def make_reader(commands: Iterable[str], keeps_history: bool) -> Callable[[], st
 
 
 def _read_piped_line() -> str:
+    if is_relayed():
+        print(">>> ", end="", file=sys.stderr, flush=True)
     if not (line := sys.stdin.buffer.readline()):
         raise EOFError
     try:

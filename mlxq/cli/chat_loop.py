@@ -10,6 +10,7 @@ from threading import Thread
 from typing import Unpack
 
 from mlxq.cli.chat_screen import Screen
+from mlxq.cli.terminal import is_relayed
 from mlxq.engine.chat import Chat, ChatOptions
 from mlxq.engine.turn import ChatChunk
 from mlxq.errors import ArgumentError, MlxqError
@@ -39,7 +40,8 @@ class ChatLoop:
             except EOFError:
                 return
             except (KeyboardInterrupt, MlxqError) as error:
-                if not sys.stdin.isatty():  # a script cannot react, so it must not go on
+                goes_on = sys.stdin.isatty() or (is_relayed() and isinstance(error, MlxqError))
+                if not goes_on:  # a script cannot react
                     raise
                 if isinstance(error, MlxqError):
                     self._screen.note(f"Error: {error}", "red")

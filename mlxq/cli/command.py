@@ -1,6 +1,7 @@
 """How every command ends: one message and status 1 for a failure, silence for an interruption."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 import click
 
+from mlxq.cli import ranks
 from mlxq.cli.terminal import write_note
 from mlxq.errors import MlxqError, brief
 
@@ -25,7 +27,10 @@ class Command(click.Command):
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "warning" if debug else "error")
         try:
             with _plain_warnings(), _termination_unwinds():
-                super().invoke(ctx)
+                if ranks.are_several():
+                    ranks.run(ctx, functools.partial(super().invoke, ctx), explained, bool(debug))
+                else:
+                    super().invoke(ctx)
         except KeyboardInterrupt:
             if sys.stderr.isatty():
                 write_note("")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mlxq
-from mlxq.cli import speculation
+from mlxq.cli import ranks, speculation
 from mlxq.cli.command import Command
 from mlxq.cli.options import backend_options, generation_options, model_options
 from mlxq.cli.prompt import read_prompt
@@ -74,7 +74,7 @@ def generate(
     if images:
         options["images"] = _read_images(images, model, revision)
     with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
-        loaded, tokenizer = mlxq.load(model, dtype, backend, revision=revision)
+        loaded, tokenizer = ranks.load(model, dtype, backend, revision=revision)
         if draft_model is not None:
             options["draft_model"] = speculation.load_draft(draft_model, loaded, dtype, backend)
 

@@ -1,5 +1,6 @@
 """Text for a terminal. Nothing from a model or its files may act as an escape sequence."""
 
+import os
 import re
 import sys
 
@@ -11,9 +12,14 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else repr(match[0])[1:-1], text)
 
 
+def is_relayed() -> bool:
+    """Whether mlx.launch's pipes lead to a terminal, whose size it then passes on."""
+    return "MLX_RANK" in os.environ and "COLUMNS" in os.environ
+
+
 def write_result(text: str) -> None:
     """To stdout, at once. A pipe or a file gets the text exactly, as UTF-8."""
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() or is_relayed():
         sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace"))
     else:
         sys.stdout.buffer.write(text.encode("utf-8", "replace"))

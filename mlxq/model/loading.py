@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlxq.arrays import FLOAT_TYPES, type_name
 from mlxq.backends.base import Backend, Use
 from mlxq.backends.selection import BACKENDS, select_backend
-from mlxq.checkpoint.folder import text_config
+from mlxq.checkpoint.folder import Checkpoint, text_config
 from mlxq.checkpoint.hub import locate
 from mlxq.checkpoint.progress import Progress
 from mlxq.checkpoint.tokenizer import tokenizer_of
@@ -59,6 +59,18 @@ def load(
         MlxqError: The files are missing, damaged or unsupported, the model does not fit in
             memory, or the named backend cannot run.
     """
+    return load_part(path_or_hub_id, dtype, backend, revision, progress)
+
+
+def load_part(
+    path_or_hub_id: str | os.PathLike[str],
+    dtype: DtypeName | None,
+    backend: BackendName,
+    revision: str | None,
+    progress: Progress | None,
+    narrow: Callable[[Checkpoint, Plan, Backend], None] = lambda *_: None,
+) -> tuple[nn.Module, TokenizerWrapper]:
+    """`narrow` may take weights out of the plan, before they are counted or read."""
     if dtype is not None and dtype not in FLOAT_TYPES:
         raise ArgumentError(f"dtype is {dtype!r}. Use one of {', '.join(map(repr, FLOAT_TYPES))}.")
     if backend not in BACKENDS:
@@ -71,6 +83,7 @@ def load(
 
     wanted = FLOAT_TYPES[dtype] if dtype else None
     chosen = select_backend(backend, wanted, checkpoint_dtype(contents))
+    narrow(checkpoint, plan, chosen)
     require_room(checkpoint.location, [*plan.values.values(), *plan.extra_heads.values()], chosen)
     report, steps = progress or (lambda *_: None), len(plan.values) + 1
     report("load", 0, steps)

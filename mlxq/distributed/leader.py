@@ -1,0 +1,92 @@
+"""Rank 0's model: it samples, stops and keeps caches as any other does, and the rest follow."""
+
+import dataclasses
+import itertools
+import weakref
+from collections import deque
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq import upstream
+from mlxq.distributed.link import Link
+from mlxq.distributed.loading import Share
+from mlxq.distributed.seams import noted_methods
+from mlxq.distributed.stand_ins import AbsentCache, Notes
+from mlxq.distributed.work import Later, Work
+from mlxq.errors import UnsupportedError
+from mlxq.model.info import info_of, set_info
+from mlxq.runtime.caches import CachesElsewhere
+
+_numbers = itertools.count()
+
+
+class _Ticket(CachesElsewhere):
+    """Names one set of the other ranks' caches. They hear of its `changes` with the next pass."""
+
+    def __init__(
+        self, kinds: list[Any], changes: deque[tuple[Any, ...]], original: int | None = None
+    ) -> None:
+        super().__init__(kinds)
+        self.number, self._changes = next(_numbers), changes
+        changes.append(("make", self.number, original))
+        weakref.finalize(self, changes.append, ("free", self.number, None))
+
+    def __deepcopy__(self, _: object) -> "_Ticket":
+        return _Ticket(self.kinds, self._changes, self.number)
+
+    def trim(self, count: int) -> None:
+        self._changes.append(("trim", self.number, count))
+
+
+class Leader(nn.Module):
+    """A model for one thread at a time. Its caches are this rank's, and then a ticket."""
+
+    def __init__(self, link: Link, share: Share) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.model, self._link = share.model, link
+        first_absent, layers = share.layers[0].stop, share.model.layers
+        self._notes = Notes(share.seams.outputs, len(layers) - 1, self._run_elsewhere)
+        for index in range(first_absent, len(layers)):
+            self._notes.stand_in_for(layers[index], index)
+        caches = upstream.make_prompt_cache(share.model)
+        places = [i for i, layer in enumerate(share.seams.cache_layers) if layer >= first_absent]
+        # Not as this module's own lists and dicts, which would count as its parameters.
+        vars(self).update(
+            _kinds=[caches[i] for i in places],
+            _absent={
+                i: AbsentCache(i, self._notes, noted_methods(caches[i]), self._refuse)
+                for i in places
+            },
+        )
+        self._changes: deque[tuple[Any, ...]] = deque()
+        set_info(self, dataclasses.replace(info_of(share.model), ranks=link.size))
+
+    def make_cache(self) -> list[Any]:
+        caches = upstream.make_prompt_cache(self.model)
+        own = [cache for index, cache in enumerate(caches) if index not in self._absent]
+        return [*own, _Ticket(self._kinds, self._changes)]
+
+    def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
+        """Unlike other models, it has run every layer by the time that it returns."""
+        *caches, ticket = cache or self.make_cache()
+        for index, absent in self._absent.items():
+            caches.insert(index, absent)
+        self._set, self._notes.calls = ticket.number, []
+        logits: mx.array = self.model(inputs, cache=caches)
+        self._notes.calls = []
+        return logits
+
+    def _run_elsewhere(self, wanted: Later) -> Any:
+        changes = [self._changes[index] for index in range(len(self._changes))]
+        self._link.pass_on(Work(self._set, changes, self._notes.calls, wanted).packed())
+        for _ in changes:  # only now, since packing runs this rank's layers, and may fail
+            self._changes.popleft()
+        return Work.unpacked(self._link.receive()).result(wanted)
+
+    def _refuse(self, index: int) -> NoReturn:
+        raise UnsupportedError(
+            f"{info_of(self).name} looks into cache {index}, which another rank holds. "
+            "Run it on one machine."
+        )

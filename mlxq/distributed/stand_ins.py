@@ -1,0 +1,62 @@
+"""What a model's own code is given in place of the layers and caches that another rank holds.
+
+The code runs unchanged, masks and all. Each call is noted, and is answered with a `Later`.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import mlx.nn as nn
+
+from mlxq.distributed.work import CacheAt, Call, Later
+from mlxq.model.substitution import replace_call
+
+
+class Notes:
+    """The calls of one pass. A layer returns one value, or a tuple of `outputs` values."""
+
+    def __init__(self, outputs: int | None, last_layer: int, finish: Callable[[Later], Any]):
+        self.calls: list[Call] = []
+        self._outputs, self._last_layer, self._finish = outputs, last_layer, finish
+
+    def stand_in_for(self, layer: nn.Module, index: int) -> None:
+        """The layer keeps its class and settings, by which the model chooses its mask."""
+        replace_call(layer, lambda _, *args, **kwargs: self._layer_call(index, args, kwargs))
+
+    def note(self, index: int, method: str | None, /, *args: Any, **kwargs: Any) -> Later:
+        args = tuple(map(_named, args))
+        kwargs = {name: _named(value) for name, value in kwargs.items()}
+        self.calls.append(Call(len(self.calls), index, method, args, kwargs))
+        return Later(len(self.calls) - 1)
+
+    def _layer_call(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        whole = self.note(index, None, *args, **kwargs)
+        items = [Later(whole.call, item) for item in range(self._outputs or 0)] or [whole]
+        if index == self._last_layer:
+            items[0] = self._finish(items[0])
+        return tuple(items) if self._outputs else items[0]
+
+
+class AbsentCache:
+    """Notes calls of the `noted` methods. For anything else, `look_into` must give the cache."""
+
+    def __init__(
+        self, index: int, notes: Notes, noted: Collection[str], look_into: Callable[[int], Any]
+    ) -> None:
+        vars(self).update(_index=index, _notes=notes, _noted=noted, _look_into=look_into)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._noted:
+            return functools.partial(self._notes.note, self._index, name)
+        return getattr(self._look_into(self._index), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._look_into(self._index), name, value)
+
+    def __getitem__(self, key: int) -> Any:
+        return self._look_into(self._index)[key]
+
+
+def _named(value: Any) -> Any:
+    return CacheAt(value._index) if isinstance(value, AbsentCache) else value
