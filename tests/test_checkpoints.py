@@ -10,6 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlxq
 from support.folders import SUPPORTED, expected_of, logits, model_of, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* has weights in IQ3_S, which")
+
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_float32(name, backend):
@@ -19,7 +21,9 @@ def test_float32(name, backend):
     # The promise is 2e-3. Through the cache, so that each kernel has its turn.
     cache = make_prompt_cache(model)
     steps = [model(part, cache=cache) for part in mx.split(ids, [19, 22, 23], axis=1)]
-    assert relative_error(mx.concatenate(steps, axis=1)[0], expected["logits"]) < 1e-4
+    # GGUF's expected values had RoPE's frequencies in bfloat16, which test_gguf.py allows for.
+    bound = 2e-3 if name.startswith("gguf") else 1e-4
+    assert relative_error(mx.concatenate(steps, axis=1)[0], expected["logits"]) < bound
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
@@ -52,7 +56,10 @@ def test_decoded_weights_are_the_producers(name):
 def test_weights_stay_packed(name):
     model, _ = mlxq.load(model_of(name), "bfloat16", "cpu")
     held = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
-    files = sum(path.stat().st_size for path in model_of(name).glob("model*"))
+    pattern = "*.gguf" if name.startswith("gguf") else "model*"
+    files = sum(path.stat().st_size for path in model_of(name).glob(pattern))
+    if name == "gguf-llama-many-types":  # one matrix is in IQ3_S, which is decoded
+        held -= model.layers[1].mlp.up_proj.weight.size * (4 - 110 / 256)
     assert held < files * (0.65 if name.startswith("paddle") else 1.05)
 
 

@@ -9,6 +9,7 @@ from mlxq.formats import (
     compressed_tensors,
     exl3,
     fp8,
+    gguf,
     gptq,
     gptq_settings,
     jq4,
@@ -23,6 +24,7 @@ from mlxq.formats.leftovers import without_leftovers
 
 # The first that recognises a checkpoint reads it.
 FORMATS: tuple[Format, ...] = (
+    gguf.FORMAT,
     jq4.FORMAT,
     *gptq.FORMATS,
     exl3.FORMAT,

@@ -39,6 +39,7 @@ _SUPPORTED = (
     "ct-",
     "fp8-",
     "bnb-",
+    "gguf-",
 )
 
 

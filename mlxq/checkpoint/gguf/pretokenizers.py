@@ -53,7 +53,7 @@ _BY_NAMES = {
     "gpt-4o llama4 kanana2 minimax-m2": Splitting((_cased(_DIGITS, _CONTRACTION + "?"),)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "deepseek-coder": Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+", _DIGIT)
     ),
     "deepseek-v3 hunyuan-dense": Splitting(
         (

@@ -12,6 +12,8 @@ from mlxq.checkpoint.gguf.header import Header
 from mlxq.checkpoint.gguf.pretokenizers import SPLITTINGS, Splitting
 from mlxq.errors import UnsupportedError, warn
 
+Merges = list[tuple[str, str]]
+
 _KEY = "tokenizer.ggml."
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _SPACE = "\u2581"
@@ -26,6 +28,7 @@ _ENDS = (
     "<|return|>",
     "<|call|>",
     "<end_of_turn>",
+    "<turn|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
@@ -36,10 +39,10 @@ _ENDS_IF_CONTROL = ("</s>", "<eos>", "<EOT>", "<|END_OF_TURN_TOKEN|>")
 
 def load_gguf_tokenizer(header: Header) -> upstream.TokenizerWrapper:
     kind = header.get(_KEY + "model", str) or "none"
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedError(
-            f"{header.path} has the tokenizer {kind!r}, and mlxq reads 'gpt2' (byte-level BPE) "
-            "and 'llama' (SentencePiece). Use a safetensors copy of the model."
+            f"{header.path} has the tokenizer {kind!r}, and mlxq reads 'gpt2' (byte-level BPE), "
+            "'llama' (SentencePiece) and 'gemma4'. Use a safetensors copy of the model."
         )
     vocabulary = _Vocabulary(header, {"bos": 1, "eos": 2, "unknown": 0} if kind == "llama" else {})
     detokenizer: Any = upstream.BPEStreamingDetokenizer
@@ -47,8 +50,9 @@ def load_gguf_tokenizer(header: Header) -> upstream.TokenizerWrapper:
         splitting = _splitting(header)
         tokenizer, adds_start = _byte_level(vocabulary, splitting), splitting.adds_start
     else:
-        adds_space = header.get(_KEY + "add_space_prefix", bool) is not False
-        tokenizer, adds_start = _sentencepiece(vocabulary, adds_space), True
+        adds_space = kind == "llama" and header.get(_KEY + "add_space_prefix", bool) is not False
+        merges = _scored_merges(vocabulary) if kind == "llama" else _listed_merges(vocabulary)
+        tokenizer, adds_start = _sentencepiece(vocabulary, merges, adds_space), True
         detokenizer = functools.partial(upstream.SPMStreamingDetokenizer, trim_space=adds_space)
     tokenizer.add_tokens(vocabulary.added_tokens())
     tokenizer.post_processor = _framing(vocabulary, adds_start)
@@ -112,6 +116,8 @@ class _Vocabulary:
         ends = {self.ids[text] for text in self.ids.keys() & {*_ENDS, *_ENDS_IF_CONTROL}}
         ends = {token for token in ends if self.types[token] == _CONTROL}
         ends |= {token for role in ("eos", "eot", "eom") if (token := self.id_of(role)) is not None}
+        if "<|tool_response>" in self.ids:  # Gemma 4 ends a call by opening the tool's answer
+            ends.add(self.ids["<|tool_response>"])
         if "<|return|>" in self.ids:  # there <|end|> closes one message of several in a turn
             ends -= {self.ids.get("<|end|>")}
         return ends
@@ -132,7 +138,7 @@ def _splitting(header: Header) -> Splitting:
     return SPLITTINGS[name or "default"]
 
 
-def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
+def _listed_merges(vocabulary: _Vocabulary) -> Merges:
     ids, merges = vocabulary.ids, []
     for merge in vocabulary.header.items(_KEY + "merges", str):
         left, _, right = merge.partition(" ")
@@ -140,6 +146,11 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
             merges.append((left, right))
     if not merges and _KEY + "merges" not in vocabulary.header.metadata:
         raise vocabulary.header.damaged(f"has no {_KEY}merges")
+    return merges
+
+
+def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
+    ids, merges = vocabulary.ids, _listed_merges(vocabulary)
     tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.takes_whole_words))
     steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.patterns]
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
@@ -152,7 +163,7 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
     return tokenizer
 
 
-def _sentencepiece(vocabulary: _Vocabulary, adds_space: bool) -> Tokenizer:
+def _scored_merges(vocabulary: _Vocabulary) -> Merges:
     """SentencePiece joins the neighbours that make the best-scored piece: BPE without a list."""
     ids, scores = vocabulary.ids, vocabulary.per_token("scores", float, 0.0)
     ranked = sorted(
@@ -163,9 +174,12 @@ def _sentencepiece(vocabulary: _Vocabulary, adds_space: bool) -> Tokenizer:
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     )
-    merges = [(left, right) for *_, left, right in ranked]
+    return [(left, right) for *_, left, right in ranked]
+
+
+def _sentencepiece(vocabulary: _Vocabulary, merges: Merges, adds_space: bool) -> Tokenizer:
     unknown = vocabulary.special("unknown")
-    tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    tokenizer = Tokenizer(BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
     before: list[Any] = [normalizers.Prepend(_SPACE)] if adds_space else []
     tokenizer.normalizer = normalizers.Sequence([*before, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

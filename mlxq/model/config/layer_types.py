@@ -52,7 +52,11 @@ def spell_layer_types(config: Config, model_type: str) -> None:
     if model_type == "exaone4" and config.get("sliding_window"):
         letters = ("G" if kind == "full_attention" else "L" for kind in kinds)
         config["sliding_window_pattern"] = "".join(letters)
-    if model_type in _PERIODS:
+    if model_type == "gemma3_text" and set(kinds) == {"sliding_attention"}:
+        # The class needs a layer of full attention, so all are built as such and then windowed.
+        config["rope_theta"] = config.get("rope_local_base_freq", 10000.0)
+        config |= {"rope_scaling": None, "sliding_window_pattern": 1, SLIDING: [True] * len(kinds)}
+    elif model_type in _PERIODS:
         full = [index + 1 for index, kind in enumerate(kinds) if kind == "full_attention"]
         if not full or full != list(range(full[0], len(kinds) + 1, full[0])):
             raise UnsupportedSettingError("layer_types", kinds)

@@ -19,7 +19,7 @@ _CORRECTIONS: dict[str, tuple[Callable[[nn.Module, Config], None], ...]] = {
     "falcon_mamba": (arithmetic.norm_epsilon,),
     "gemma": (arithmetic.stated_gelu,),
     "gemma2": (attention.mask_grouped_heads, attention.slide),
-    "gemma3_text": (arithmetic.unrounded_embedding_scale,),
+    "gemma3_text": (arithmetic.unrounded_embedding_scale, attention.slide),
     "gemma3n": (attention.share_keys,),
     "gemma3n_text": (attention.share_keys,),
     "glm": (attention.partial_rotary,),

@@ -1,0 +1,157 @@
+"""Makes tiny models with transformers, and converts them with llama.cpp's converter.
+
+python generate_gguf.py LLAMA_CPP_SOURCE [CASE...]  rewrites gguf/CASE.npz: the file and its logits
+
+Needs torch, and not mlxq. The weights take five values, so that the files compress well.
+"""
+
+import json
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from cases import GRANITE, LINEAR, LLAMA3, ORIGINAL, OUTGROWN, TIED, UNTIED, YARN
+from generate import model_class, tiny_config
+from safetensors import safe_open
+from safetensors.numpy import save_file
+from weights import TOKENS, random_weights
+
+STORED = Path(__file__).with_name("gguf")
+KEPT_POSITIONS = 4  # the last ones, which depend on all the others
+SMALLER = {
+    **dict.fromkeys(("hidden_size", "intermediate_size"), 32),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16),
+    "head_dim": 8,
+    "num_hidden_layers": 2,
+}
+NARROW = {"hidden_size": 16, "intermediate_size": 16}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5], "long_factor": [2, 5]}
+PHI3 = {"sliding_window": None, **ORIGINAL}
+MINISTRAL = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5, **OUTGROWN}
+# Gemma's converter writes no RoPE base, and takes the attention scale to follow from the heads.
+GEMMA = {"rope": {"rope_theta": 10000.0}, "head_dim": 16}
+GEMMA3_ROPE = {
+    "full_attention": LINEAR | {"rope_theta": 900.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = ALTERNATING | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+QWEN35 = NARROW | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 8,
+    "options": ["--no-mtp"],
+}
+
+# By "<model_type>[-variant]": settings, and under "options" those of the converter.
+CASES = {
+    "llama-llama3": {"rope": LLAMA3, "head_dim": 16, **TIED},
+    "llama-biases": {"rope": LINEAR, "attention_bias": True, "mlp_bias": True},
+    "llama-fused": {"attention_bias": True, "options": ["--fuse-qkv", "--outtype", "bf16"]},
+    "mistral": {"sliding_window": None, "options": ["--outtype", "f16"]},
+    "mixtral": {"sliding_window": None, "intermediate_size": 16},
+    "ministral3": {"rope": YARN | MINISTRAL, "sliding_window": None},
+    "qwen2": {"rope": YARN | {"beta_fast": 4.0, "attention_factor": 1.5}, **TIED},
+    "qwen2_moe": {},
+    "qwen3": {"rope": YARN, "head_dim": 16},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gemma": GEMMA,
+    "gemma2": GEMMA | {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0},
+    "gemma3_text": NARROW
+    | {"num_hidden_layers": 7, "query_pre_attn_scalar": 8, "rope_parameters": GEMMA3_ROPE},
+    "gemma3_text-shallow": {"query_pre_attn_scalar": 8},
+    "phi3": PHI3 | {"sliding_window": 6},
+    "phi3-short": PHI3 | {"rope": LONGROPE | ORIGINAL | {"partial_rotary_factor": 0.5}, **TIED},
+    "phi3-long": PHI3 | OUTGROWN | {"rope": LONGROPE | OUTGROWN | {"partial_rotary_factor": 0.5}},
+    "granite": GRANITE | TIED,
+    "granitemoe": GRANITE | {"intermediate_size": 16},
+    "olmo2": {},
+    "olmo3": NARROW | {"num_hidden_layers": 4},
+    "olmoe": {"intermediate_size": 16, "rms_norm_eps": 1e-5},
+    "smollm3": NARROW | {"num_hidden_layers": 4, "sliding_window": None, **UNTIED},
+    "ernie4_5": {},
+    "exaone4": ALTERNATING | {"sliding_window_pattern": 2},
+    "gemma4_text": GEMMA4
+    | NARROW
+    | {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 16},
+    "gemma4_text-moe": GEMMA4
+    | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "glm4": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": QWEN35,
+    "qwen3_5_moe_text": QWEN35 | {"options": ["--fuse-gate-up-exps", "--no-mtp"]},
+    "seed_oss": {},
+    "gpt_oss": {"rope": YARN, "intermediate_size": 16},
+}
+
+
+def coarse(values):
+    step = 2.0 ** np.round(np.log2(values.std())) if values.ndim > 1 else 1 / 32
+    return (np.round(values / step).clip(*[-2, 2] if values.ndim > 1 else [-99, 99]) * step).astype(
+        np.float32
+    )
+
+
+def write_model(name, settings, folder):
+    model_type = name.partition("-")[0]
+    defaults = transformers.CONFIG_MAPPING[model_type]().to_dict()
+    config = tiny_config(model_type, {k: v for k, v in SMALLER.items() if k in defaults} | settings)
+    model_class(config)(config).save_pretrained(folder)
+    with safe_open(folder / "model.safetensors", "np") as file:
+        shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+    weights = {key: coarse(values) for key, values in random_weights(shapes).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    # Gemma 3's converter counts the tokens.
+    counted = {"model": {"vocab": list(range(config.vocab_size))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(counted))
+    model = model_class(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS]), use_cache=False).logits[0, -KEPT_POSITIONS:].numpy()
+
+
+def write_vocabulary(self):
+    """In place of the converter's own, which accepts only the tokenizers of published models."""
+    self.gguf_writer.add_tokenizer_model("llama")
+    self.gguf_writer.add_token_list([chr(48 + n) for n in range(self.hparams["vocab_size"])])
+
+
+def with_subclasses(cls):
+    return [cls, *(other for child in cls.__subclasses__() for other in with_subclasses(child))]
+
+
+def main(source, *names):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    convert = runpy.run_path(f"{source}/convert_hf_to_gguf.py")["main"]
+    import conversion
+
+    STORED.mkdir(exist_ok=True)
+    for name in names or CASES:
+        settings = dict(CASES[name])
+        options = settings.pop("options", [])
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, output = Path(temporary), Path(temporary, "model.gguf")
+            logits = write_model(name, settings, folder)
+            config = json.loads((folder / "config.json").read_text())
+            conversion.get_model_class(config["architectures"][0])  # imports it
+            for cls in with_subclasses(conversion.TextModel):
+                cls.set_vocab = write_vocabulary
+            sys.argv[1:] = [temporary, "--outfile", str(output), "--model-name", name]
+            sys.argv += ["--outtype", "f32", *options]
+            convert()
+            data = np.fromfile(output, np.uint8)
+        np.savez_compressed(STORED / f"{name}.npz", gguf=data, logits=logits)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
