@@ -10,6 +10,7 @@ import numpy as np
 from mlxq.arrays import HostArray, round_up, to_mlx
 from mlxq.backends import device
 from mlxq.backends.base import Backend
+from mlxq.model.fit import misfit
 from mlxq.model.placement import Run, Runs, row_count
 from mlxq.schemes.base import FACTOR, ORDER, SHIFT, Matrix, Weight
 
@@ -22,7 +23,10 @@ _MOST_THREADS = 4  # each holds a stripe and its temporaries
 
 def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
     """One weight from matrices that have the same layout and the same number of rows."""
-    layout = matrices[0][0].source.read(0, 0)
+    source = matrices[0][0].source
+    layout = source.read(0, 0)
+    if fault := misfit(layout.layout):
+        raise source.tensor.damaged(f"cannot be decoded: it has {fault}")
     experts, rows = len(matrices), row_count(matrices[0])
     stored_rows = round_up(rows, layout.encoding.row_padding)
     shapes = {name: (experts * stored_rows, *a.shape[1:]) for name, a in layout.arrays.items()}
