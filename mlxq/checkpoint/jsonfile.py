@@ -1,12 +1,16 @@
 """JSON from a model folder, in any encoding that editors save."""
 
 import json
+import stat
 from pathlib import Path
 from typing import Any
 
 from mlxq.errors import FETCH_AGAIN, CheckpointError
 
 MAX_JSON_BYTES = 100_000_000
+# Two bytes of text make a list of 56 or more, so a limit on bytes does not bound memory.
+MAX_CONTAINERS = 2_000_000
+MAX_DEPTH = 64  # far less than the stack has room for, as configs are copied by recursion
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -17,10 +21,13 @@ def lfs_pointer_error(path: Path) -> CheckpointError:
     )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in `path`."""
+def read_small_file(path: Path) -> bytes:
+    """A config, a manifest or a template."""
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
+            raise CheckpointError(f"{path} is not a regular file. {FETCH_AGAIN}")
+        if status.st_size > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} is over {MAX_JSON_BYTES:,} bytes long. {FETCH_AGAIN}")
         data = path.read_bytes()
     except OSError as error:
@@ -29,21 +36,46 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
     if data.startswith(LFS_POINTER):
         raise lfs_pointer_error(path)
+    return data
+
+
+def require_few_containers(path: Path, text: bytes) -> None:
+    if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+        raise CheckpointError(
+            f"{path} has JSON with over {MAX_CONTAINERS:,} lists and objects. {FETCH_AGAIN}"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in `path`."""
+    data = read_small_file(path)
+    require_few_containers(path, data)
     try:
         # Given bytes, json tells UTF-8 from UTF-16 and skips a byte-order mark.
         value = json.loads(data, object_hook=_untag_float)
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
         raise CheckpointError(
-            f"{path} is not valid JSON: {cause}. Correct it, or fetch the model again."
+            f"{path} is not valid JSON: {error}. Correct it, or fetch the model again."
         ) from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. {FETCH_AGAIN}")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for group in groups for item in group if type(item) in (dict, list)]
+    if level:
+        raise _too_deep(path)
     return value
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def _too_deep(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} has JSON nested over {MAX_DEPTH} deep. {FETCH_AGAIN}")
 
 
 def _untag_float(value: dict[str, Any]) -> Any:

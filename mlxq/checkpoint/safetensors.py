@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.jsonfile import LFS_POINTER, MAX_JSON_BYTES, lfs_pointer_error
+from mlxq.checkpoint.jsonfile import (
+    LFS_POINTER,
+    MAX_JSON_BYTES,
+    lfs_pointer_error,
+    require_few_containers,
+)
 from mlxq.checkpoint.tensors import HOST_TYPES, Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
 
@@ -29,6 +34,7 @@ def read_header(path: Path) -> Header:
     text, file_size = _header_text(path)
     if text.count(b'"data_offsets"') > MAX_TENSORS:  # counted first, as parsing takes far longer
         raise _damaged(path, f"describes more than {MAX_TENSORS:,} tensors")
+    require_few_containers(path, text)
     try:
         entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -57,6 +63,8 @@ def _header_text(path: Path) -> tuple[bytes, int]:
                 raise _damaged(path, "is truncated" if file_size else "is empty")
             length = int.from_bytes(opening[:8], "little")
             if length > MAX_JSON_BYTES:
+                if opening[8:9] == b"{" and length < file_size:
+                    raise _damaged(path, f"has a header of over {MAX_JSON_BYTES:,} bytes")
                 raise _damaged(path, "is not a safetensors file: it does not begin with a header")
             if 8 + length > file_size:
                 raise _damaged(path, "is truncated: it ends inside its header")

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from mlxq.checkpoint.jsonfile import LFS_POINTER, MAX_JSON_BYTES, lfs_pointer_error
+from mlxq.checkpoint.jsonfile import read_small_file
 from mlxq.errors import FETCH_AGAIN, ArgumentError, CheckpointError, warn
 
 _TEXT_FILES = (
@@ -26,11 +26,7 @@ _PIECE_BYTES = 1 << 16
 
 
 def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{path} is over {MAX_JSON_BYTES:,} bytes long. {FETCH_AGAIN}")
-    data = path.read_bytes()
-    if data.startswith(LFS_POINTER):
-        raise lfs_pointer_error(path)
+    data = read_small_file(path)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -53,12 +53,14 @@ def load_tokenizer(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWr
 
 def _load_vocabulary(folder: Path, config: dict[str, Any]) -> upstream.TokenizerWrapper:
     # Given no vocabulary, transformers makes up an empty one.
-    if not any(path.is_file() for pattern in _VOCABULARIES for path in folder.glob(pattern)):
+    found = (path for pattern in _VOCABULARIES for path in folder.glob(pattern))
+    if not any(path.is_file() and not path.name.startswith(".") for path in found):
         raise _no_tokenizer(folder)
     try:
         tokenizer = load_paddle_tokenizer(folder, config)
         if tokenizer is None:
             tokenizer = _load_with_transformers(folder, config)
+        tokenizer.decode(tokenizer.encode("a"))  # some settings are first read here
     except MlxqError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception

@@ -10,8 +10,8 @@ import mlx.nn as nn
 
 from mlxq import upstream
 from mlxq.engine.job import Job
-from mlxq.engine.prefixes import Caches, Match, can_be_trimmed, capacity, keeps_every_token, layers
-from mlxq.runtime.caches import quantizing
+from mlxq.engine.prefixes import Caches, Match, can_be_trimmed, keeps_every_token
+from mlxq.runtime.caches import capacity, layers, quantizing
 from mlxq.runtime.options import Options
 
 # A shorter shared start is read again faster than a snapshot of it pays back.

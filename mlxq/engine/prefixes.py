@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxq import upstream
 from mlxq.arrays import HostArray
-from mlxq.runtime.caches import CachesElsewhere
+from mlxq.runtime.caches import CachesElsewhere, capacity, layers
 
 Caches = list[Any]  # one for each layer
 # The end of the last user turn, and the end of its reply.
@@ -120,19 +120,8 @@ def fork(caches: Caches) -> Caches:
     return copy.deepcopy(caches)
 
 
-def layers(caches: Sequence[Any]) -> Iterator[Any]:
-    for cache in caches:
-        yield from layers(cache.caches) if isinstance(cache, upstream.CacheList) else [cache]
-
-
 def size_of(caches: Caches) -> int:
     return sum(cache.nbytes for cache in caches)
-
-
-def capacity(cache: Any) -> int:
-    """How many tokens a plain or quantized KV cache has room for."""
-    keys = cache.keys if isinstance(cache.keys, mx.array) else cache.keys[0]
-    return int(keys.shape[-2])
 
 
 def keeps_every_token(cache: Any) -> bool:

@@ -27,7 +27,12 @@ class Architecture:
                 f"{config_path} has no model_type. Copy config.json from the original model."
             )
         config = for_mlx_lm(config)
-        classes = None if model_type in _NOT_IMPORTABLE else upstream.architecture_classes(config)
+        self.model_type = model_type
+        try:
+            is_importable = model_type not in _NOT_IMPORTABLE
+            classes = upstream.architecture_classes(config) if is_importable else None
+        except TypeError as error:  # `architectures` is not a list of names
+            raise self.unusable(error) from error
         # A `model_file` replaces the named architecture with code from the folder.
         if classes is None or config.get("model_file"):
             name = config.get("model_file") or model_type
@@ -35,7 +40,6 @@ class Architecture:
                 f"{config_path} asks for the architecture {name!r}, which mlxq does not have. It "
                 "runs the text architectures of mlx-lm, and never code from a model's folder."
             )
-        self.model_type = model_type
         self._model_class, self._arguments_class = classes
         fields = None
         if dataclasses.is_dataclass(self._arguments_class):

@@ -48,7 +48,7 @@ def require_room(folder: Path | str, values: Iterable[Value], backend: Backend) 
     else:
         limit = "of memory on this machine"
     raise InsufficientMemoryError(
-        f"{folder} needs {_size(needed)} for its weights, more than the {_size(available)} "
+        f"{folder} needs {size_text(needed)} for its weights, more than the {size_text(available)} "
         f"{limit}. {remedy}"
     )
 
@@ -57,5 +57,5 @@ def _working_set(backend: Backend) -> int | None:
     return device.gpu_working_set() if backend.name != "cpu" else None
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -2,15 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq import upstream
 from mlxq.arrays import round_up
-from mlxq.errors import ArgumentError, brief, warn
+from mlxq.backends import device
+from mlxq.errors import (
+    ArgumentError,
+    GenerationError,
+    InsufficientMemoryError,
+    MlxqError,
+    brief,
+    warn,
+)
 from mlxq.model.info import info_of
+from mlxq.model.memory import size_text
 from mlxq.runtime.options import Options
 
 # Room for this much of the reply is made along with the prompt's.
@@ -24,6 +34,44 @@ class CachesElsewhere:
 
     def __init__(self, kinds: list[Any]) -> None:
         self.kinds = kinds
+
+
+def layers(caches: Sequence[Any]) -> Iterator[Any]:
+    for cache in caches:
+        yield from layers(cache.caches) if isinstance(cache, upstream.CacheList) else [cache]
+
+
+def capacity(cache: Any) -> int:
+    """How many tokens a plain or quantized KV cache has room for."""
+    keys = cache.keys if isinstance(cache.keys, mx.array) else cache.keys[0]
+    return int(keys.shape[-2])
+
+
+class MemoryGuard:
+    """Refuses one generation's KV cache while its growth is planned, and not yet computed."""
+
+    def __init__(self, model: nn.Module, prompt: int, options: Options) -> None:
+        self._info, self._prompt, self._quantizes = info_of(model), prompt, bool(options.kv_bits)
+        working_set = device.gpu_working_set() if self._info.backend != "cpu" else None
+        self._available = working_set or device.host_memory()
+        self._in_use, self._capacity = mx.get_active_memory(), 0
+
+    def check(self, caches: list[Any]) -> None:
+        first = next(filter(_grows, layers(caches)), None)
+        if first is None or capacity(first) == self._capacity:
+            return
+        self._capacity, needed = capacity(first), self._in_use
+        for cache in filter(_grows, layers(caches)):
+            # One that is yet to be quantized will not grow at its present rate.
+            is_steady = not (self._quantizes and _allows_quantizing(cache))
+            held = capacity(cache)
+            needed += cache.nbytes * (max(self._prompt, held) if is_steady else held) // held
+        if needed > self._available:
+            raise InsufficientMemoryError(
+                f"{self._info.name} and its KV cache need {size_text(needed)}, more than the "
+                f"{size_text(self._available)} that it may use on this machine. "
+                "Use a shorter prompt or reply, or --kv-bits 8."
+            )
 
 
 @contextlib.contextmanager
@@ -50,9 +98,15 @@ def quantizing(model: nn.Module, caches: list[Any], options: Options) -> Iterato
     """Around each call of the model."""
     try:
         yield
-    except (AttributeError, TypeError, ValueError) as error:
-        if not any(hasattr(cache, "bits") for cache in caches):
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        if isinstance(error, MlxqError):
             raise
+        if not any(hasattr(cache, "bits") for cache in caches):
+            # Many settings are first read here, and mlx-lm checks none of them.
+            raise GenerationError(
+                f"{info_of(model).name} cannot run: {brief(error)}. Compare its config.json with "
+                "the original model's. If they agree, please report this, with --debug."
+            ) from error
         raise ArgumentError(
             f"{info_of(model).name} cannot attend to a quantized cache ({brief(error)}). "
             "Use no kv_bits."
@@ -75,6 +129,10 @@ def quantize_caches(caches: list[Any], options: Options) -> None:
                     f"model's head size of {widths[0]}. Use no kv_bits."
                 )
             caches[index] = cache.to_quantized(group, options.kv_bits)
+
+
+def _grows(cache: Any) -> bool:
+    return type(cache) in (upstream.KVCache, upstream.QuantizedKVCache) and cache.keys is not None
 
 
 def _allows_quantizing(cache: Any) -> bool:

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlxq import upstream
 from mlxq.errors import GenerationError
 from mlxq.model.info import info_of
-from mlxq.runtime.caches import quantizing, room_made_at_once, warn_if_none_quantizes
+from mlxq.runtime.caches import MemoryGuard, quantizing, room_made_at_once, warn_if_none_quantizes
 from mlxq.runtime.grammar import Constraint
 from mlxq.runtime.options import Options
 from mlxq.runtime.sampling import Sampler
@@ -47,7 +47,7 @@ def generate_tokens(
     embeddings = embed() if embed else None
     caches = upstream.make_prompt_cache(model)
     warn_if_none_quantizes(caches, options)
-    sampler = Sampler(options, prompt)
+    sampler, guard = Sampler(options, prompt), MemoryGuard(model, len(prompt), options)
 
     def run(tokens: mx.array, start: int | None = None) -> mx.array:
         """`start` is their place in the prompt, if they are part of it."""
@@ -56,6 +56,7 @@ def generate_tokens(
             given["input_embeddings"] = embeddings[None, start : start + len(tokens)]
         with quantizing(model, caches, options):
             logits: mx.array = model(tokens[None], cache=caches, **given)
+        guard.check(caches)
         return logits
 
     def plan(tokens: mx.array, start: int | None = None) -> Step:

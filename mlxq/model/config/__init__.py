@@ -3,6 +3,7 @@
 Each class reads one spelling, and silently takes a default when it meets the other.
 """
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -40,6 +41,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 _DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 # Building a model takes time and memory for each layer, before any tensor can contradict it.
 MAX_LAYERS = 1000
+MAX_EXPERTS = 65_536
 
 
 def for_mlx_lm(config: Config) -> Config:
@@ -60,9 +62,10 @@ def normalised(config: Config, fields: Collection[str] | None) -> Config:
         if "vocab_size" in nested:  # Gemma's wrappers overwrite it with their own
             config["vocab_size"] = nested["vocab_size"]
         return config
-    for key in _DEPTH_KEYS:
-        if isinstance(config.get(key), int) and config[key] > MAX_LAYERS:
-            raise ValueError(f"{key} is {config[key]}, and the limit is {MAX_LAYERS}")
+    limits = {key: MAX_EXPERTS for key in config if key.endswith("_experts")}
+    for key, limit in (limits | dict.fromkeys(_DEPTH_KEYS, MAX_LAYERS)).items():
+        if isinstance(config.get(key), int) and config[key] > limit:
+            raise ValueError(f"{key} is {config[key]}, and the limit is {limit}")
     model_type = str(config.get("model_type"))
     spell_rope_both_ways(config)
     for synonyms in _SYNONYMS:
@@ -93,7 +96,8 @@ def context_length(config: Config) -> int | None:
     scaling = config.get("rope_scaling")
     if isinstance(scaling, dict) and isinstance(factor := scaling.get("factor"), int | float):
         original = scaling.get("original_max_position_embeddings") or length
-        length = max(length, int(original * factor))
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):  # not finite numbers
+            length = max(length, int(float(original) * factor))
     return length if length > 0 else None
 
 
