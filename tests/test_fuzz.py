@@ -1,0 +1,53 @@
+"""A few seeded inputs for each fuzzer in fuzz/, and what the fuzzers have found."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import mlxq
+from fuzz.targets import TARGETS, attempt
+from support.folders import edit_json
+from support.models import float_model, write_model
+
+EXAMPLES = {"formats": 40, "models": 12, "stdio": 25}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_an_input_is_taken_or_refused(name, tmp_path):
+    target = TARGETS[name](tmp_path)
+    target(target.seeds[0])
+
+    @settings(
+        max_examples=EXAMPLES.get(name, 100),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.randoms(use_true_random=True))
+    def check(random):
+        data = bytearray(random.choice(target.seeds))
+        if len(data) < 8:  # a choice of checkpoint or request, which edits follow
+            data += random.randbytes(random.randrange(4, 12))
+        else:
+            for _ in range(random.randrange(1, 4)):
+                data[random.randrange(len(data))] = random.choice((*data, 0, 1, 255))
+        attempt(target, bytes(data))
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        ("config", {"architectures": 0.5}, r"config\.json does not describe a llama"),
+        ("config", {"rope_theta": "b1"}, r"cannot run: .*config\.json"),
+        ("tokenizer_config", {"model_max_length": []}, "tokenizer that cannot be loaded"),
+    ],
+)
+def test_settings_of_the_wrong_type(tmp_path, file, changes, cause):
+    folder = write_model(tmp_path / "model", *float_model("llama"))
+    edit_json(folder / f"{file}.json", **changes)
+    with pytest.raises(mlxq.MlxqError, match=cause):
+        mlxq.generate(*mlxq.load(folder), "Hi there", 2)
