@@ -1,5 +1,6 @@
 """Everything mlxq takes from mlx-lm. Most of it is unexported there, so it is named only here."""
 
+import copy
 import importlib
 import logging
 import pkgutil
@@ -70,8 +71,10 @@ __all__ = [
     "normalize_qk",
     "scaled_dot_product_attention",
     "set_chat_renderer",
+    "stock_arguments",
     "swiglu",
     "unwrapped",
+    "with_tagged_floats",
     "wrap_tokenizer",
 ]
 
@@ -86,6 +89,19 @@ def architecture_classes(config: dict[str, Any]) -> tuple[Any, Any] | None:
     except (AttributeError, ValueError):  # a module of helpers, such as "cache"
         return None
     return model_class, arguments_class
+
+
+def stock_arguments(config: dict[str, Any]) -> tuple[Any, Any]:
+    """The model class and its arguments, as `mlx_lm.load` finds them. Raises whatever it would."""
+    config = utils._decode_tagged_floats(copy.deepcopy(config))
+    model_class, arguments_class = utils._get_classes(config)
+    return model_class, arguments_class.from_dict(config)
+
+
+def with_tagged_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """With infinities as transformers writes them, since JSON has none."""
+    tagged: dict[str, Any] = utils._encode_tagged_floats(config)
+    return tagged
 
 
 def set_chat_renderer(tokenizer: TokenizerWrapper, render: Callable[..., str]) -> None:

@@ -3,6 +3,7 @@
 A prompt is `system`, then both conversation templates for each finished turn, then `query`.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,26 @@ from mlxq.errors import ArgumentError, CheckpointError, brief
 
 _PARTS = {"system", "conversation", "query"}
 _REMEDY = "Correct it, or fetch the model again."
+
+_AS_ONE_TEMPLATE = """\
+{% set has_system = messages[0].role == "system" %}
+{% set texts = messages[1 if has_system else 0:] | map(attribute="content") | list %}
+{% set length = (texts | length + 1) // 2 %}
+{% set is_training = false %}
+{% if has_system and <PRINTS_SYSTEM> %}
+{% set system = messages[0].content %}
+{% elif has_system %}
+{% set texts = [messages[0].content ~ "\\n\\n" ~ texts[0]] + texts[1:] %}
+{% endif %}
+<SYSTEM>{% for pair in texts | batch(2) %}
+{% set index = loop.index0 %}
+{% if pair | length == 2 %}
+{% set user, bot, is_first, is_last = pair[0], pair[1], loop.first, false %}
+<TURN>{% else %}
+{% set query = pair[0] %}
+<QUERY>{% endif %}
+{% endfor %}
+"""
 
 
 class PaddleTemplate:
@@ -32,6 +53,7 @@ class PaddleTemplate:
                 f"`conversation`. {_REMEDY}"
             )
         self.source = "".join((system, *turn, query))
+        self._sources = {"SYSTEM": system, "TURN": "".join(map(_fenced, turn)), "QUERY": query}
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
         )
@@ -80,6 +102,13 @@ class PaddleTemplate:
             prompt += self._query.render(context, query=texts[-1], index=len(texts) // 2)
         return prompt + reply
 
+    def as_jinja(self) -> str:
+        """One template in transformers' form, for conversations whose sides alternate."""
+        parts = {name: _fenced(source) for name, source in self._sources.items()}
+        prints_system = self._takes_system and "\0" in self._system.render(system="\0", length=1)
+        parts["PRINTS_SYSTEM"] = str(prints_system).lower()
+        return re.sub(r"<(\w+)>", lambda match: parts[match[1]], _AS_ONE_TEMPLATE)
+
 
 def read_paddle_template(folder: Path) -> PaddleTemplate | None:
     """None if the folder has no such template, or only transformers' file of the same name."""
@@ -88,6 +117,11 @@ def read_paddle_template(folder: Path) -> PaddleTemplate | None:
     if "chat_template" in parts or not parts.keys() & _PARTS:
         return None
     return PaddleTemplate(path, parts)
+
+
+def _fenced(source: str) -> str:
+    """With empty expressions at its ends, so that neighbouring tags trim none of its spaces."""
+    return '{{ "" }}' + source + '{{ "" }}'
 
 
 def _alternating(messages: Sequence[Mapping[str, Any]]) -> tuple[str, list[str]]:

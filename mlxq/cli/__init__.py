@@ -4,6 +4,7 @@ import click
 
 from mlxq.cli.bench import bench
 from mlxq.cli.chat import chat
+from mlxq.cli.convert import convert
 from mlxq.cli.doctor import doctor
 from mlxq.cli.eval import evaluate
 from mlxq.cli.generate import generate
@@ -23,6 +24,7 @@ def main(debug: bool) -> None:
 main.add_command(bench)
 main.add_command(chat)
 main.add_command(doctor)
+main.add_command(convert)
 main.add_command(evaluate)
 main.add_command(generate)
 main.add_command(inspect)

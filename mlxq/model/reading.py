@@ -37,7 +37,7 @@ def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
 
     def read_stripe(stripe: tuple[int, int, Run]) -> None:
         expert, row, run = stripe
-        matrix, at = _read(run), expert * stored_rows + row
+        matrix, at = read_run(run), expert * stored_rows + row
         stop = at + len(matrix.arrays["codes"])
         for name, target in targets.items():
             target[at:stop] = matrix.arrays[name]
@@ -46,10 +46,8 @@ def read_weight(matrices: Sequence[Runs], backend: Backend) -> Weight:
         for name, target in shared.items() if row == 0 else ():
             target[expert] = matrix.shared[name]
 
-    stripes = [
-        (expert, *stripe) for expert, runs in enumerate(matrices) for stripe in _stripes(runs)
-    ]
-    _run_all(read_stripe, stripes)
+    pieces = [(expert, *stripe) for expert, runs in enumerate(matrices) for stripe in stripes(runs)]
+    _run_all(read_stripe, pieces)
     encoding, others = layout.encoding.compacted(others)
     arrays = {"codes": codes, **_on_device(others)}
     return Weight(encoding, experts, rows, layout.columns, arrays, _on_device(shared))
@@ -71,7 +69,7 @@ def _on_device(arrays: dict[str, HostArray]) -> dict[str, mx.array]:
     return {name: to_mlx(array) for name, array in arrays.items()}
 
 
-def _stripes(runs: Runs) -> Iterator[tuple[int, Run]]:
+def stripes(runs: Runs) -> Iterator[tuple[int, Run]]:
     """`runs` in pieces, each with its first row in the matrix."""
     at = 0
     for run in runs:
@@ -84,7 +82,7 @@ def _stripes(runs: Runs) -> Iterator[tuple[int, Run]]:
         at += len(run.rows)
 
 
-def _read(run: Run) -> Matrix:
+def read_run(run: Run) -> Matrix:
     if isinstance(run.rows, range):
         return run.source.read(run.rows.start, run.rows.stop)
     return run.source.selected(run.rows).read(0, len(run.rows))

@@ -1,0 +1,134 @@
+"""From a model in any format to a folder of MLX's, and a report of what that changed."""
+
+import math
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from mlxq.arrays import type_name
+from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.hub import locate
+from mlxq.checkpoint.tokenizer import load_tokenizer
+from mlxq.conversion.entries import Entry, Fate
+from mlxq.conversion.floats import Error
+from mlxq.conversion.moving import Mode
+from mlxq.conversion.planning import Request, WatchfulReader, plan_conversion
+from mlxq.conversion.rehearsal import Rejected
+from mlxq.conversion.support import write_support_files
+from mlxq.errors import FETCH_AGAIN, CheckpointError, OutputError, UnsupportedError, warn
+from mlxq.formats.registry import read_contents
+from mlxq.model.multimodal import open_for_loading
+from mlxq.model.plan import checkpoint_dtype, make_plan
+from mlxq.writers.output import require_replaceable, require_space, staged_folder
+from mlxq.writers.shards import ShardWriter
+
+Report = dict[str, Any]
+
+REPORT_VERSION = 1
+# For the tokenizer, the config and the shards' headers.
+_SPARE_BYTES = 64 << 20
+
+
+def convert(
+    model: str,
+    output: Path,
+    revision: str | None = None,
+    dtype: str | None = None,
+    dequantize: bool = False,
+    requantize: Mode | None = None,
+    force: bool = False,
+) -> Report:
+    require_replaceable(output, force)  # before a download, not after it
+    checkpoint = open_for_loading(locate(model, revision))
+    _require_apart(checkpoint, output)
+    format_name, contents = read_contents(checkpoint)
+    plan = make_plan(checkpoint, contents, reader := WatchfulReader())
+    tokenizer = load_tokenizer(checkpoint.folder, plan.architecture.config)
+    request = Request(dtype or type_name(checkpoint_dtype(contents)), dequantize, requantize)
+    try:
+        conversion = plan_conversion(checkpoint.folder, contents, plan, reader.has_decoded, request)
+        entries = conversion.entries
+        if requantize and not any(entry.fate is Fate.REQUANTIZED for entry in entries):
+            warn(
+                "--requantize has no effect: it is for quantized layers whose codes cannot be "
+                "moved. To quantize a float model for MLX, use mlx_lm.convert."
+            )
+        if plan.towers or _has_other_modalities(checkpoint):
+            warn("Only the language model is written. The result takes no images or audio.")
+        total = sum(entry.nbytes for entry in entries)
+        require_space(output, total + _SPARE_BYTES)
+        with staged_folder(output, force) as folder:
+            found = conversion.differences + write_support_files(
+                checkpoint.folder, folder, conversion.config, tokenizer
+            )
+            for difference in found:
+                warn(f"mlx-lm will not give mlxq's results for this model: it {difference}.")
+            _write_weights(checkpoint, folder, entries, total)
+    except Rejected as error:
+        raise UnsupportedError(
+            f"{checkpoint.folder} cannot be converted, because mlx-lm {error}. "
+            "Run it with mlxq as it is."
+        ) from error
+    return {
+        "version": REPORT_VERSION,
+        "model": model,
+        "format": format_name,
+        "output": str(output),
+        "dtype": request.dtype,
+        "weight_bytes": total,
+        "parameters": [_summary(fate, entries) for fate in Fate if _with(fate, entries)],
+        "differences": [f"mlx-lm {difference}" for difference in found],
+    }
+
+
+def _has_other_modalities(checkpoint: Checkpoint) -> bool:
+    return any(checkpoint.config.get(key) for key in ("vision_config", "audio_config"))
+
+
+def _require_apart(checkpoint: Checkpoint, output: Path) -> None:
+    target = output.resolve()
+    files = {tensor.path for tensor in checkpoint.tensors.values()}
+    places = (place for file in files for place in (file.resolve(), file.parent.resolve()))
+    if os.path.lexists(output) and any(place.is_relative_to(target) for place in places):
+        raise OutputError(f"{output} holds the model itself. Choose another output folder.")
+
+
+def _write_weights(checkpoint: Checkpoint, folder: Path, entries: list[Entry], total: int) -> None:
+    shards = ShardWriter(folder, "mlx")
+    with tqdm(total=total, desc="Converting", unit="B", unit_scale=True, disable=None) as bar:
+        for entry in entries:
+            for name, values in entry.tensors(bar.update).items():
+                shards.add(name, values)
+            if not math.isfinite(entry.error.size):
+                raise CheckpointError(
+                    f"{checkpoint.folder} has NaN or infinite values in {entry.name}. {FETCH_AGAIN}"
+                )
+            if not math.isfinite(entry.error.change):
+                raise UnsupportedError(
+                    f"{checkpoint.folder} has values in {entry.name} that {entry.dtype} cannot "
+                    "hold. Use --dtype bfloat16, or float32."
+                )
+    shards.close()
+
+
+def _with(fate: Fate, entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.fate is fate]
+
+
+def _summary(fate: Fate, all_entries: list[Entry]) -> Report:
+    entries = _with(fate, all_entries)
+    errors = [entry.error for entry in entries]
+    worst = max(entries, key=lambda entry: entry.error.relative)
+    modes = Counter(entry.mode for entry in entries if entry.mode)
+    return {
+        "how": fate.value,
+        "count": len(entries),
+        "weights": sum(math.prod(entry.shape) for entry in entries),
+        "modes": [vars(mode) | {"count": count} for mode, count in modes.most_common()],
+        "error": Error(sum(e.change for e in errors), sum(e.size for e in errors)).relative,
+        "worst_error": worst.error.relative,
+        "worst": worst.name if worst.error.relative else None,
+    }

@@ -1,0 +1,34 @@
+"""A conversion's report in words."""
+
+from mlxq.conversion.convert import Report
+from mlxq.conversion.moving import Mode
+
+_CAUSES = {
+    "moved": "Rounding the scales",
+    "requantized": "Quantizing again",
+    "dequantized": "Rounding",
+    "copied": "Rounding",
+}
+
+
+def as_text(report: Report) -> str:
+    size = report["weight_bytes"]
+    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    lines = [f"Wrote {report['output']}: {amount}, with floats in {report['dtype']}."]
+    for part in report["parameters"]:
+        modes = "; ".join(
+            f"{mode['count']} as {Mode(mode['group_size'], mode['bits'], mode['mode'])}"
+            for mode in part["modes"]
+        )
+        noun = "float tensor" if part["how"] == "copied" else "layer"
+        line = f"{part['how'].capitalize()} {part['count']} {noun}{'s' * (part['count'] != 1)}"
+        line += f" ({modes})" if modes else ""
+        if not part["error"]:
+            lines.append(f"{line}, exactly.")
+            continue
+        lines += [
+            f"{line}.",
+            f"  {_CAUSES[part['how']]} added a relative error of {part['error']:.1e}, "
+            f"at most {part['worst_error']:.1e} in {part['worst']}.",
+        ]
+    return "\n".join([*lines, ""])
