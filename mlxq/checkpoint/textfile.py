@@ -39,7 +39,7 @@ class LongText:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name, self._file = name, file
         file.seek(0)
-        self._encoding = json.detect_encoding(file.read(4))
+        self._encoding: str = json.detect_encoding(file.read(4))
         if self._is_text():
             return
         may_be_legacy, self._encoding = self._encoding == "utf-8", "cp1252"

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from mlxq.arrays import type_name
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.hub import locate
-from mlxq.checkpoint.tokenizer import load_tokenizer
+from mlxq.checkpoint.tokenizer import tokenizer_of
 from mlxq.conversion.entries import Entry, Fate
 from mlxq.conversion.floats import Error
 from mlxq.conversion.moving import Mode
@@ -46,10 +46,12 @@ def convert(
     _require_apart(checkpoint, output)
     format_name, contents = read_contents(checkpoint)
     plan = make_plan(checkpoint, contents, reader := WatchfulReader())
-    tokenizer = load_tokenizer(checkpoint.folder, plan.architecture.config)
+    tokenizer = tokenizer_of(checkpoint, plan.architecture.config)
     request = Request(dtype or type_name(checkpoint_dtype(contents)), dequantize, requantize)
     try:
-        conversion = plan_conversion(checkpoint.folder, contents, plan, reader.has_decoded, request)
+        conversion = plan_conversion(
+            checkpoint.location, contents, plan, reader.has_decoded, request
+        )
         entries = conversion.entries
         if requantize and not any(entry.fate is Fate.REQUANTIZED for entry in entries):
             warn(
@@ -62,14 +64,14 @@ def convert(
         require_space(output, total + _SPARE_BYTES)
         with staged_folder(output, force) as folder:
             found = conversion.differences + write_support_files(
-                checkpoint.folder, folder, conversion.config, tokenizer
+                None if checkpoint.gguf else checkpoint.folder, folder, conversion.config, tokenizer
             )
             for difference in found:
                 warn(f"mlx-lm will not give mlxq's results for this model: it {difference}.")
             _write_weights(checkpoint, folder, entries, total)
     except Rejected as error:
         raise UnsupportedError(
-            f"{checkpoint.folder} cannot be converted, because mlx-lm {error}. "
+            f"{checkpoint.location} cannot be converted, because mlx-lm {error}. "
             "Run it with mlxq as it is."
         ) from error
     return {
@@ -104,11 +106,11 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, entries: list[Entry], t
                 shards.add(name, values)
             if not math.isfinite(entry.error.size):
                 raise CheckpointError(
-                    f"{checkpoint.folder} has NaN or infinite values in {entry.name}. {FETCH_AGAIN}"
+                    f"{checkpoint.location} has NaN or infinite values in {entry.name}. {FETCH_AGAIN}"
                 )
             if not math.isfinite(entry.error.change):
                 raise UnsupportedError(
-                    f"{checkpoint.folder} has values in {entry.name} that {entry.dtype} cannot "
+                    f"{checkpoint.location} has values in {entry.name} that {entry.dtype} cannot "
                     "hold. Use --dtype bfloat16, or float32."
                 )
     shards.close()

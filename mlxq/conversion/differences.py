@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from mlxq.model.substitution import Mixin
 
-_ROTARY = "scales the rotary embedding otherwise than the config says"
+_ROTARY = "builds another rotary embedding than the config describes"
 # What mlx-lm does without each of our mixins; None where one sequence at a time is not affected.
 _WITHOUT: dict[str, str | None] = {
     "_AdditiveMask": "lets a prompt's tokens see later ones in sparse attention",
@@ -24,16 +24,18 @@ _WITHOUT: dict[str, str | None] = {
 
 def differences(ours: nn.Module, stock: nn.Module, context: int | None) -> list[str]:
     """Each follows the words "mlx-lm". Corrections to rounding alone are not listed."""
-    modules, found = dict(ours.named_modules()), []
+    modules = dict(ours.named_modules())
+    found: list[str] = []
     for path, module in stock.named_modules():
         if (own := modules.get(path)) is None:
             continue
+        name = type(module).__name__
         found += _missing_mixins(own, context)
         if "rope" not in path.split("."):
-            found += [f"takes another value for {key}" for key in _unequal(own, module)]
+            found += [f"takes another {key} in {name}" for key in _unequal(own, module)]
         elif type(own).__name__ == "LongRope":
             continue  # its attention's mixin has said so
-        elif type(own).__name__ != type(module).__name__ or any(_unequal(own, module)):
+        elif type(own).__name__ != name or any(_unequal(own, module)):
             found.append(_ROTARY)
     return list(dict.fromkeys(found))
 

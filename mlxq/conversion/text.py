@@ -3,6 +3,8 @@
 from mlxq.conversion.convert import Report
 from mlxq.conversion.moving import Mode
 
+# About what quantizing to 8 bits costs.
+_LARGE = 5e-3
 _CAUSES = {
     "moved": "Rounding the scales",
     "requantized": "Quantizing again",
@@ -31,4 +33,6 @@ def as_text(report: Report) -> str:
             f"  {_CAUSES[part['how']]} added a relative error of {part['error']:.1e}, "
             f"at most {part['worst_error']:.1e} in {part['worst']}.",
         ]
+        if part["how"] == "moved" and part["error"] > _LARGE and report["dtype"] == "bfloat16":
+            lines.append("  --dtype float16 would round them about eight times less.")
     return "\n".join([*lines, ""])

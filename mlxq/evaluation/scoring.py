@@ -80,7 +80,7 @@ def _compare(reference: mx.array, logs: mx.array, tally: Tally) -> None:
     chances = mx.exp(reference)
     # Some models rule tokens out with minus infinity.
     divergence = mx.where(chances > 0, chances * (reference - logs), 0).sum(axis=-1).sum()
-    agreements = (reference.argmax(axis=-1) == logs.argmax(axis=-1)).sum()  # type: ignore[union-attr]
+    agreements = (reference.argmax(axis=-1) == logs.argmax(axis=-1)).sum()
     mx.eval(divergence, agreements)
     tally.divergence += float(divergence)
     tally.agreements += int(agreements)
