@@ -106,7 +106,8 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, entries: list[Entry], t
                 shards.add(name, values)
             if not math.isfinite(entry.error.size):
                 raise CheckpointError(
-                    f"{checkpoint.location} has NaN or infinite values in {entry.name}. {FETCH_AGAIN}"
+                    f"{checkpoint.location} has NaN or infinite values in {entry.name}. "
+                    + FETCH_AGAIN
                 )
             if not math.isfinite(entry.error.change):
                 raise UnsupportedError(

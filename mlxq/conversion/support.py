@@ -101,7 +101,8 @@ def _as_fast(tokenizer: Any, folder: Path, config: Config) -> Any:
 
 def _encodes_alike(stock: TokenizerWrapper, ours: TokenizerWrapper) -> bool:
     texts = (*_TEXTS, f"a{ours.eos_token or ''}b")
-    return all(stock.encode(text) == ours.encode(text) for text in texts)
+    is_alike = all(stock.encode(text) == ours.encode(text) for text in texts)
+    return is_alike and stock.get_vocab() == ours.get_vocab()
 
 
 def _differences(stock: TokenizerWrapper, ours: TokenizerWrapper) -> list[str]:

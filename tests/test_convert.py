@@ -1,0 +1,263 @@
+"""`mlxq convert`. Its output is always opened by mlx-lm's own loader."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlxq
+from mlxq.cli import main
+from mlxq.conversion import entries, rehearsal
+from mlxq.model import reading
+from mlxq.writers import shards
+from support.folders import (
+    copy_of,
+    edit_tensors,
+    expected_of,
+    logits,
+    model_of,
+    relative_error,
+)
+from support.tools import ROOT
+from test_architectures import TOKENS, Case
+
+pytestmark = pytest.mark.filterwarnings("default::mlxq.errors.MlxqWarning")
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out" / "mlx"
+
+
+def run(source, output, *arguments):
+    arguments = ["convert", "--model", source, "--output", output, *arguments]
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def convert(source, output, *arguments):
+    result = run(source, output, "--json", *arguments)
+    assert result.exit_code == 0, result.stderr
+    report = json.loads(result.stdout)
+    return report | {part["how"]: part for part in report["parameters"]}
+
+
+def refusal(source, output, *arguments):
+    before = sorted(output.parent.rglob("*"))
+    result = run(source, output, *arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert sorted(output.parent.rglob("*")) == before
+    return result.stderr
+
+
+def stock_errors(output, name):
+    expected = expected_of(name)
+    model, _ = mlx_lm.load(str(output))
+    return relative_error(logits(model, expected["input_ids"]), expected["logits"], axis=1)
+
+
+def weight_error(output, name):
+    """Over the rows that the producer decoded."""
+    modules = dict(mlx_lm.load(str(output))[0].named_modules())
+    found, wanted = [], []
+    for key, rows in expected_of(name).items():
+        if (layer := modules.get(key.removeprefix("rows/"))) and "scales" in layer:
+            factors = [layer[role][:16].astype(mx.float32) for role in ("scales", "biases")]
+            found.append(mx.dequantize(layer.weight[:16], *factors, layer.group_size, layer.bits))
+            wanted.append(rows)
+    return relative_error(*(mx.concatenate([a.flatten() for a in x]) for x in (found, wanted)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bits"),
+    [
+        ("jq4-granite", mx.bfloat16, {4}),
+        ("autoround-llama-mixed", mx.bfloat16, {4, 8}),
+        ("autoround-step3p5", mx.bfloat16, {4, 8}),
+        ("awq-qwen2", mx.float16, {4}),
+    ],
+)
+def test_moved_models_keep_the_default_promise(name, dtype, bits, output):
+    report = convert(model_of(name), output)
+    errors = stock_errors(output, name)
+    assert np.median(errors) < 5e-2
+    assert np.percentile(errors, 80) < 0.1
+    assert {mode["bits"] for mode in report["moved"]["modes"]} == bits
+    assert [part["how"] for part in report["parameters"]] == ["moved", "copied"]
+    assert (report["version"], report["differences"]) == (1, [])
+    tensors = mx.load(str(output / "model.safetensors"))
+    # Step's class asks for its routers' biases to stay in float32.
+    types = {array.dtype for name, array in tensors.items() if "router_bias" not in name}
+    assert types == {dtype, mx.uint32}
+    assert report["weight_bytes"] == sum(array.nbytes for array in tensors.values())
+    assert not list(output.glob("*quant*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("autoround-llama-2-3bit", []),
+        ("exl3-olmo-hybrid", ["--dequantize"]),
+        ("exl3-llama-3inst-padded", ["--dequantize"]),
+        ("gptq-act-order", ["--dequantize"]),
+        ("paddle-llama-int8-per-channel", ["--dequantize"]),
+    ],
+)
+def test_float32_loses_nothing_in_stripes_and_shards(name, arguments, output, monkeypatch):
+    monkeypatch.setattr(reading, "_STRIPE_WEIGHTS", 20_000)
+    monkeypatch.setattr(entries, "_STRIPE_WEIGHTS", 200)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 600_000)
+    convert(model_of(name), output, "--dtype=float32", *arguments)
+    assert stock_errors(output, name).max() < 2e-4
+    assert len(list(output.glob("model-*.safetensors"))) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "how"),
+    [
+        ("awq-qwen2", ["--dtype=bfloat16"], "moved"),
+        ("gptq-act-order", ["--requantize=5", "--group-size=32"], "requantized"),
+    ],
+)
+def test_the_reported_error_is_the_true_one(name, arguments, how, output):
+    report = convert(model_of(name), output, *arguments)
+    assert 1e-3 < report[how]["error"] < 5e-2
+    assert report[how]["error"] == pytest.approx(weight_error(output, name), rel=0.15)
+    text = run(model_of(name), output, "--force", *arguments).stdout
+    assert f"added a relative error of {report[how]['error']:.1e}" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("exl3-llama-3inst-padded", "trellis codes in lm_head and 14 more"),
+        ("gptq-act-order", "act-order"),
+        ("paddle-llama-per-tensor", "not powers of two"),
+        ("paddle-llama-int8-per-channel", "smoothed"),
+    ],
+)
+def test_codes_that_do_not_fit_are_refused(name, cause, output):
+    message = refusal(model_of(name), output)
+    assert all(part in message for part in (cause, "--requantize BITS", "--dequantize"))
+
+
+@pytest.mark.parametrize("name", ["paddle-llama-int8-per-channel", "paddle-llama-per-tensor"])
+def test_tokenizers_that_transformers_misreads_are_rewritten(name, output):
+    assert convert(model_of(name), output, "--dequantize")["differences"] == []
+    _, stock = mlx_lm.load(str(output))
+    _, ours = mlxq.load(model_of(name), backend="reference")
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    chat = [{"role": role, "content": f" The {role}\nsays  é."} for role in roles]
+    prompts = [t.apply_chat_template(chat, add_generation_prompt=True) for t in (stock, ours)]
+    assert prompts[0] == prompts[1]
+    assert stock.eos_token_ids == ours.eos_token_ids
+
+
+def converted_case(name, output):
+    case = Case(name, output.parents[1])
+    case.save()
+    report = convert(case.folder, output)
+    model, _ = mlx_lm.load(str(output))
+    found = model(mx.array([TOKENS]), cache=make_prompt_cache(model))[0]
+    again = logits(mlxq.load(output, "float32", "reference")[0], TOKENS)
+    assert relative_error(again, case.expected) < 1e-4
+    return report, relative_error(found, case.expected)
+
+
+# Their configs need respelling, or their `sanitize` is one that must not act twice.
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3-tied", "gpt2", "llama-llama3", "llama4_text", "qwen3_5_moe", "qwen3_next"]
+)
+def test_mlx_lm_gives_the_logits_of_transformers(name, output):
+    report, error = converted_case(name, output)
+    assert error < 1e-4
+    assert report["differences"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "difference"),
+    [
+        ("ernie4_5_moe", "routers' biases"),
+        ("falcon_h1", "multiplier"),
+        ("gpt_oss", "rotary"),
+        ("qwen2-window", "past 6 tokens"),
+    ],
+)
+def test_where_mlx_lm_differs_that_is_said(name, difference, output):
+    report, error = converted_case(name, output)
+    assert error > 1e-2
+    assert difference in report["differences"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("gemma2-untied", "head"), ("qwen3-biases", "has no place for")]
+)
+def test_weights_that_mlx_lm_would_drop_are_refused(name, cause, output):
+    case = Case(name, output.parents[1])
+    case.save()
+    assert cause in refusal(case.folder, output)
+
+
+def test_a_sanitize_that_acts_twice_is_caught(monkeypatch):
+    def sanitize(self, weights):
+        weights["model.norm.weight"] += 1
+        return weights
+
+    monkeypatch.setattr("mlx_lm.models.qwen2.Model.sanitize", sanitize)
+    config = json.loads((model_of("awq-qwen2") / "config.json").read_text())
+    with pytest.raises(rehearsal.Rejected, match=r"alter model\.norm\.weight again"):
+        rehearsal.built(config, {"model.norm.weight": ((128,), np.dtype("float32"))})
+
+
+@pytest.mark.parametrize(("value", "message"), [(1e6, "float16 cannot hold"), (np.nan, "NaN")])
+def test_a_failure_midway_keeps_the_former_output(value, message, output, tmp_path):
+    source = copy_of("jq4-granite", tmp_path)
+    convert(source, output)
+    edit_tensors(source, lambda tensors: tensors["model.norm.weight"].fill(value))
+    assert message in refusal(source, output, "--force", "--dtype=float16")
+
+
+def test_only_a_model_is_replaced_and_only_by_force(output):
+    source = model_of("jq4-granite")
+    convert(source, output)
+    (output / "old.txt").touch()
+    assert "--force" in refusal(source, output)
+    assert "holds the model itself" in refusal(output, output, "--force")
+    assert "other than one model's files" in refusal(source, output.parent, "--force")
+    convert(source, output, "--force")
+    assert not (output / "old.txt").exists()
+    assert list(output.parent.iterdir()) == [output]
+
+
+def test_disk_space_is_checked_first(output, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**5))
+    assert "Make room" in refusal(model_of("jq4-granite"), output)
+    assert not output.parent.exists()
+
+
+def test_nothing_is_left_after_sigkill(output):
+    script = (
+        "import sys, pathlib; from mlxq.writers.output import staged_folder\n"
+        "with staged_folder(pathlib.Path(sys.argv[1])) as folder:\n"
+        "    (folder / 'shard').write_text('half'); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", script, output]
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        assert list(output.parent.rglob("shard"))
+        os.killpg(process.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while list(output.parent.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not list(output.parent.iterdir())
