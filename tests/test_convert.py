@@ -140,7 +140,7 @@ def test_the_reported_error_is_the_true_one(name, arguments, how, output):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("exl3-llama-3inst-padded", "trellis codes in lm_head and 14 more"),
+        ("exl3-llama-3inst-padded", "trellis"),
         ("gptq-act-order", "act-order"),
         ("paddle-llama-per-tensor", "not powers of two"),
         ("paddle-llama-int8-per-channel", "smoothed"),

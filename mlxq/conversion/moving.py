@@ -1,19 +1,26 @@
 """Moving codes into one of MLX's modes. No code changes its value; scales may be rounded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import ml_dtypes
+import mlx.core as mx
 import numpy as np
 
-from mlxq.arrays import HostArray
+from mlxq.arrays import HostArray, host_view, to_mlx
 from mlxq.conversion.floats import Arrays, Error
 from mlxq.model.placement import Placement
-from mlxq.schemes import bitstream
+from mlxq.model.reading import read_run, stripes
+from mlxq.schemes import bitstream, planes
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import FACTOR, ORDER, SHIFT, Layout, Matrix
+from mlxq.schemes.codebook import E2M1, Codebook
 from mlxq.schemes.dense import Dense
-from mlxq.schemes.trellis import Trellis, TrellisRows
+from mlxq.schemes.scaling import LEAST_GROUP, Scaling
+from mlxq.schemes.small_float import SmallFloat
+from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
 
 GROUPS = (128, 64, 32)
+_MIXED = "parts or experts of different kinds"
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,9 @@ class Mode:
         return f"{self.bits} bits, groups of {self.group_size}" if is_affine else self.mode
 
 
+MXFP4, MXFP8, NVFP4 = Mode(32, 4, "mxfp4"), Mode(32, 8, "mxfp8"), Mode(16, 4, "nvfp4")
+
+
 class Misfit(Exception):
     """Its argument says what about a layer none of MLX's modes can hold."""
 
@@ -36,39 +46,57 @@ class Misfit(Exception):
 def fitting_mode(placement: Placement, inputs: int) -> Mode:
     """One mode for all its parts and experts: the most bits of any, and the smallest group."""
     layouts = {source.layout for source in placement.sources()}
-    modes = {_mode_of(layout, inputs) for layout in sorted(layouts, key=_is_float)}
-    return Mode(min(mode.group_size for mode in modes), max(mode.bits for mode in modes))
-
-
-def _is_float(layout: Layout) -> bool:
-    return isinstance(layout.encoding, Dense)
+    modes = {_mode_of(layout, inputs) for layout in layouts}
+    if len({mode.mode for mode in modes}) > 1:
+        raise Misfit(_MIXED)
+    mode = min(modes, key=lambda mode: mode.group_size)
+    if mode.mode == "affine":
+        return replace(mode, bits=max(each.bits for each in modes))
+    # The float modes take only some scales, so these have to be read.
+    for runs in placement.matrices:
+        for _, run in stripes(runs):
+            _scale_bytes(read_run(run), mode, inputs)
+    return mode
 
 
 def _mode_of(layout: Layout, inputs: int) -> Mode:
     encoding, shared = layout.encoding, {name for name, _, _ in layout.shared}
-    if isinstance(encoding, Trellis | TrellisRows):
-        raise Misfit("trellis codes")
     if isinstance(encoding, Dense):
-        raise Misfit("parts or experts of different kinds")
-    if not isinstance(encoding, Affine):
-        raise Misfit("8-bit floats whose scales are not powers of two")
+        raise Misfit(_MIXED)
+    is_e2m1 = isinstance(encoding, Codebook) and encoding.table == E2M1
+    if not (is_e2m1 or isinstance(encoding, Affine | SuperBlocks | SmallFloat)):
+        raise Misfit(f"{encoding.label} codes")
     if inputs % GROUPS[-1]:
         raise Misfit("a width that is not a multiple of 32")
     if shared & {SHIFT, FACTOR}:
         raise Misfit("inputs that are smoothed or shifted")
     if ORDER in shared:
         raise Misfit("act-order, or groups that are not multiples of 32")
-    for group in GROUPS:
-        if inputs % group == 0 and encoding.group % group == 0:
-            return Mode(group, encoding.bits)
-    raise Misfit(f"groups of {encoding.group}")
+    if isinstance(encoding, Codebook):
+        return NVFP4 if encoding.scaling.group % MXFP4.group_size else MXFP4
+    if isinstance(encoding, Affine | SuperBlocks):
+        for group in GROUPS:
+            if inputs % group == 0 and encoding.group % group == 0:
+                return Mode(group, encoding.bits)
+        raise Misfit(f"{encoding.bits}-bit codes in groups of {encoding.group}")
+    return MXFP8
 
 
 def moved(
     matrix: Matrix, mode: Mode, inputs: int, dtype: np.dtype[np.generic], error: Error
 ) -> Arrays:
     encoding, arrays = matrix.encoding, matrix.arrays
-    assert isinstance(encoding, Affine)
+    if isinstance(encoding, SuperBlocks):
+        # Those that fit have a step and a floor for each 32 columns.
+        codes = host_view(planes.unpack_on_device(to_mlx(arrays["codes"]), encoding.bits))
+        factors = arrays["scales"].astype(np.float64).reshape(len(codes), -1, 2)
+        factors = factors.repeat(SUPER_BLOCK // encoding.group, axis=1)
+        scales = factors[..., 0] * (arrays["steps"] & 0xFF)
+        biases = -factors[..., 1] * (arrays["steps"] >> 8)
+        return _affine(codes, scales, biases, mode, dtype, error)
+    if not isinstance(encoding, Affine):
+        codes = arrays["codes"][:, : inputs * mode.bits // 32]
+        return {"weight": codes, "scales": _scale_bytes(matrix, mode, inputs)}
     owners = np.arange(0, inputs, mode.group_size) // encoding.group
 
     def per_group(name: str, default: float) -> HostArray:
@@ -78,6 +106,25 @@ def moved(
     biases = per_group("biases", 0) - per_group("zeros", encoding.zero) * scales
     codes = bitstream.unpack(arrays["codes"], encoding.bits)[:, :inputs]
     return _affine(codes, scales, biases, mode, dtype, error)
+
+
+def _scale_bytes(matrix: Matrix, mode: Mode, inputs: int) -> HostArray:
+    """The scales of a float mode, which must be exact."""
+    assert isinstance(matrix.encoding, Codebook | SmallFloat)
+    # One column here stands for the smallest group that a scheme can have.
+    scaling, rows = matrix.encoding.scaling, len(matrix.arrays["codes"])
+    coarse = Scaling(scaling.group // LEAST_GROUP, scaling.kind, scaling.outer_group // LEAST_GROUP)
+    arrays = {name: to_mlx(array) for name, array in matrix.arrays.items() if name != "codes"}
+    scales = np.array(coarse.apply(mx.ones((rows, inputs // LEAST_GROUP)), arrays))
+    step = mode.group_size // LEAST_GROUP
+    kind = ml_dtypes.float8_e4m3fn if mode == NVFP4 else ml_dtypes.float8_e8m0fnu
+    with np.errstate(all="ignore"):
+        narrow = scales[:, ::step].astype(kind)
+    if np.array_equal(narrow.astype(np.float32).repeat(step, axis=1), scales):
+        return narrow.view(np.uint8)
+    if mode == NVFP4:
+        raise Misfit("4-bit floats with a second scale for the whole layer")
+    raise Misfit(f"{mode.bits}-bit floats whose scales are not powers of two")
 
 
 def _affine(
