@@ -23,8 +23,8 @@ def main(debug: bool) -> None:
 
 main.add_command(bench)
 main.add_command(chat)
-main.add_command(doctor)
 main.add_command(convert)
+main.add_command(doctor)
 main.add_command(evaluate)
 main.add_command(generate)
 main.add_command(inspect)

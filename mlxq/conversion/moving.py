@@ -1,4 +1,4 @@
-"""Moving codes into one of MLX's modes. No code changes its value; scales may be rounded."""
+"""Moving codes into one of MLX's modes. Weights stay on their grid, whose scales may be rounded."""
 
 from dataclasses import dataclass, replace
 
@@ -20,6 +20,7 @@ from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
 
 GROUPS = (128, 64, 32)
+_MOST_DRIFT = 2**-8
 _MIXED = "parts or experts of different kinds"
 
 
@@ -135,19 +136,28 @@ def _affine(
     dtype: np.dtype[np.generic],
     error: Error,
 ) -> Arrays:
-    grouped = codes.reshape(len(codes), -1, mode.group_size).astype(np.float32)
-    mean = np.einsum("rgc->rg", grouped).astype(np.float64) / mode.group_size
-    squares = np.einsum("rgc,rgc->rg", grouped, grouped).astype(np.float64)  # exact: under 2^24
-    spread = squares - mode.group_size * mean**2
-
-    def sum_of_squares(slope: HostArray, base: HostArray) -> float:
-        """Of slope * code + base, over all codes."""
-        return float((slope**2 * spread + mode.group_size * (slope * mean + base) ** 2).sum())
+    grouped = codes.reshape(len(codes), -1, mode.group_size)
+    wide = grouped.astype(np.float32)  # its sums are exact: they stay under 2^24
+    mean = np.einsum("rgc->rg", wide).astype(np.float64) / mode.group_size
+    variance = np.einsum("rgc,rgc->rg", wide, wide).astype(np.float64) / mode.group_size - mean**2
+    centre = scales * mean + biases
+    sizes = scales**2 * variance + centre**2  # each group's mean square
 
     new_scales = scales.astype(dtype)
-    slope = new_scales.astype(np.float64) - scales
-    # The bias takes up what rounding the scale does to the group's mean.
-    new_biases = (biases - slope * mean).astype(dtype)
-    base = new_biases.astype(np.float64) - biases
-    error.add(sum_of_squares(slope, base), sum_of_squares(scales, biases))
+    rounded = new_scales.astype(np.float64)
+
+    def fitted(mean_code: HostArray) -> tuple[HostArray, HostArray]:
+        """The biases that best keep each group's mean, and how far that mean still moves."""
+        fit = (centre - rounded * mean_code).astype(dtype)
+        return fit, rounded * mean_code + fit.astype(np.float64) - centre
+
+    new_biases, drift = fitted(mean)
+    # Under one scale for a whole matrix, a bias can be many times its group's weights, and so can
+    # its rounding. Counting those codes from their lowest makes it small, on the same grid.
+    if mode.bits == 8 and (is_far := drift**2 > _MOST_DRIFT**2 * sizes).any():
+        lowest = grouped.min(axis=-1) * is_far
+        codes = (grouped - lowest[..., None]).reshape(codes.shape)
+        new_biases, drift = fitted(mean - lowest)
+    changes = (rounded - scales) ** 2 * variance + drift**2
+    error.add(float(changes.sum()) * mode.group_size, float(sizes.sum()) * mode.group_size)
     return {"weight": bitstream.pack(codes, mode.bits), "scales": new_scales, "biases": new_biases}

@@ -16,6 +16,7 @@ from mlxq.runtime.memory import generation_limits
 
 # Logits held at once for one model: 32 MB in float32.
 _MOST_LOGITS = 1 << 23
+_BLOCK = 256
 
 
 @dataclass
@@ -79,7 +80,7 @@ def _compare(reference: mx.array, logs: mx.array, tally: Tally) -> None:
         reference, logs = _normalised(reference[:, :shared]), _normalised(logs[:, :shared])
     chances = mx.exp(reference)
     # Some models rule tokens out with minus infinity.
-    divergence = mx.where(chances > 0, chances * (reference - logs), 0).sum(axis=-1).sum()
+    divergence = _row_sums(mx.where(chances > 0, chances * (reference - logs), 0)).sum()
     agreements = (reference.argmax(axis=-1) == logs.argmax(axis=-1)).sum()
     mx.eval(divergence, agreements)
     tally.divergence += float(divergence)
@@ -87,4 +88,11 @@ def _compare(reference: mx.array, logs: mx.array, tally: Tally) -> None:
 
 
 def _normalised(logits: mx.array) -> mx.array:
-    return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+    logits = logits - logits.max(axis=-1, keepdims=True)
+    return logits - mx.log(_row_sums(mx.exp(logits)))[:, None]
+
+
+def _row_sums(values: mx.array) -> mx.array:
+    """In two stages. Added one by one in float32, a vocabulary's many tiny terms would be lost."""
+    padded = mx.pad(values, [(0, 0), (0, -values.shape[1] % _BLOCK)])
+    return padded.reshape(len(values), -1, _BLOCK).sum(axis=-1).sum(axis=-1)
