@@ -1,15 +1,17 @@
 """Describing a checkpoint by running the loader's stages, up to where weights would be read."""
 
+import contextlib
 import os
 from collections.abc import Collection
 
 from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tensors import FLOATS
 from mlxq.checkpoint.tokenizer import tokenizer_of
 from mlxq.errors import MlxqError
 from mlxq.formats import gptq_settings
 from mlxq.formats.base import Contents
 from mlxq.formats.leftovers import leftovers
-from mlxq.formats.registry import FORMATS, read_contents
+from mlxq.formats.registry import FORMATS, identify, read_contents
 from mlxq.inspection import weights
 from mlxq.inspection.manifests import DELIVERANCE
 from mlxq.inspection.memory import memory_needed
@@ -49,17 +51,15 @@ def describe_checkpoint(
     }
 
 
-def describe_lone_file(
-    checkpoint: Checkpoint, source: str, context: int | None, problem: str
-) -> Report:
-    """A file whose model is incomplete. If that hides its format, its tensors are just listed."""
-    format_name: str | None
-    try:
+def describe_lone_file(checkpoint: Checkpoint, source: str, problem: str) -> Report:
+    """A file whose model is incomplete. If its format needs the rest, its tensors are just listed."""
+    format_name, contents = None, None
+    with contextlib.suppress(MlxqError):
+        format_name = identify(checkpoint).name
         format_name, contents = read_contents(checkpoint)
-    except MlxqError:
-        format_name, contents = None, Contents({}, plain=checkpoint.tensors)
-    report = _describe(checkpoint, source, format_name, contents, None, weights.HollowReader())
-    if format_name is None:  # a tensor's elements may be words of packed codes
+    listed = contents or Contents({}, plain=checkpoint.tensors)
+    report = _describe(checkpoint, source, format_name, listed, None, weights.HollowReader())
+    if contents is None:  # a tensor's elements may be words of packed codes
         report |= dict.fromkeys(("parameters", "bits_per_weight", "quantized_layers"))
     return report | {"loads": False, "problem": problem}
 
@@ -79,7 +79,8 @@ def _describe(
     in_towers |= {tensor.name for tensor in towers.plain.values()}
     entries = list(weights.computed_entries(contents))
     for tensor, entry in weights.entries(contents, placed):
-        if plan and entry.is_matrix and tensor.name not in placed and tensor.name not in in_towers:
+        is_traced = entry.quantized or (entry.is_matrix and tensor.dtype in FLOATS)
+        if plan and is_traced and tensor.name not in placed and tensor.name not in in_towers:
             reasons[tensor.name] = "not used by the architecture"
         else:
             entries.append(entry)

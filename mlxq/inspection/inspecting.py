@@ -70,7 +70,7 @@ def _local(given: Path, location: Path, source: str, context: int | None) -> Rep
     except MlxqError as error:
         if is_file and given.suffix in (shards.SUFFIX, shards.PADDLE_SUFFIX):
             lone = Checkpoint(location, {}, shards.tensors_of([given], {}))
-            return describe_lone_file(lone, source, context, str(error))
+            return describe_lone_file(lone, source, str(error))
         for path in _lone_manifests(location, given if is_file else None):
             if report := manifests.describe_manifest(path, source):
                 return report

@@ -70,7 +70,8 @@ def entries(contents: Contents, placed: dict[str, Placed]) -> Iterator[tuple[Ten
         name = name if len(parts) == 1 else stored_name
         yield source.tensor, _source_entry(name, source, size, nbytes)
     for name, tensor in contents.plain.items():
-        yield tensor, _float_entry(name, tensor, tensor.size, tensor.nbytes, is_matrix(tensor))
+        matrix = is_matrix(tensor) if tensor.dtype in FLOATS else len(tensor.shape) > 1
+        yield tensor, _float_entry(name, tensor, tensor.size, tensor.nbytes, matrix)
 
 
 def computed_entries(contents: Contents) -> Iterator[Entry]:

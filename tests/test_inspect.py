@@ -1,0 +1,330 @@
+"""`mlxq inspect`. Expected figures are worked from the configs, or are the publishers' own."""
+
+import json
+import shutil
+import threading
+from http.server import ThreadingHTTPServer
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from huggingface_hub import constants
+from mlx_lm.models.cache import make_prompt_cache
+
+import mlxq
+from mlxq.backends import device
+from mlxq.checkpoint.tensors import Tensor
+from mlxq.cli import main
+from mlxq.inspection.names import compact
+from support.folders import (
+    SUPPORTED,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    model_of,
+    read_tensors,
+)
+from support.tools import folder_from
+from test_architectures import Case
+from test_hub import COMMIT, Hub
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["inspect", *map(str, arguments)])
+
+
+def by_encoding(report):
+    return {group["encoding"]: group for group in report["layers"] if group["matrices"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "expected"),
+    [
+        ("step-3.5-flash-autoround", "quantization_config.json", ("autoround", None)),
+        ("llama-8b-paddle-fp8", "weight_scales.json", ("paddle", 224)),
+        ("deepseek-ocr-uniform-int8", "quantization_config.json", ("uniform-int8", 2342)),
+        ("olmo-hybrid-7b-exl3", "quantization_config.json", ("exl3", 201)),
+        ("antares-350m-jq4", "deliverance-quantization.json", ("jq4", 168)),
+    ],
+)
+def test_published_manifests(name, file, expected):
+    folder = folder_from("MLXQ_MANIFESTS") / name
+    for path in (folder, folder / file):
+        report = json.loads(run(path, "--json").stdout)
+        assert (report["format"], report["quantized_layers"]) == expected
+        assert (report["version"], report["kind"], report["loads"]) == (1, "manifest", None)
+    assert len(run(folder).stdout.splitlines()) < 40
+
+
+def test_a_manifest_of_rules_shows_the_default_and_the_overrides(tmp_path):
+    overrides = {f"model.layers.{n}.mlp.up_proj": {"bits": 8} for n in (0, 1, 2, 5)}
+    overrides |= {".*gate.*": {"bits": 16, "data_type": "float"}}
+    manifest = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "iters": 0}
+    (tmp_path / "any.json").write_text(json.dumps(manifest | {"extra_config": overrides}))
+    assert run(tmp_path / "any.json").stdout.endswith(
+        "Rules\n"
+        "  default: bits 4, group_size 128\n"
+        "  4 overrides: bits 8\n"
+        "    model.layers.{0-2,5}.mlp.up_proj\n"
+        "  1 override: bits 16, data_type float\n"
+        "    .*gate.*\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("jq4-granite", "deliverance-quantization.json"),
+        ("exl3-olmo-hybrid", "quantization_config.json"),
+        ("exl3-llama-3inst-padded", "quantization_config.json"),
+        ("uniform-llama", "quantization_config.json"),
+        ("paddle-llama-per-tensor", "weight_scales.json"),
+    ],
+)
+def test_a_producers_manifest_agrees_with_its_weights(name, file):
+    listed, found = mlxq.inspect(model_of(name) / file), mlxq.inspect(model_of(name))
+    assert (listed["kind"], found["kind"]) == ("manifest", "checkpoint")
+    for key in ("format", "quantized_layers"):
+        assert listed[key] == found[key]
+    assert listed.keys() == found.keys()
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        {"tensorTransforms": [{"name": "a", "outputDType": "Q4", "outputShape": ["x", 2]}]},
+        {"tensorTransforms": [{"name": 1, "outputDType": "F32", "outputShape": [2]}]},
+        {"quantization_method": "uniform", "quantized_layers": {"a": None}},
+        {"quant_method": "exl3", "tensor_storage": {"a": {"stored_tensors": {"a.trellis": {}}}}},
+        {"quant_method": "gptq", "dynamic": [1]},
+        {"a.weight_quanter": []},
+    ],
+)
+def test_a_damaged_manifest(tmp_path, manifest):
+    (path := tmp_path / "quantization_config.json").write_text(json.dumps(manifest))
+    with pytest.raises(mlxq.MlxqError, match=r"quantization_config\.json is a damaged"):
+        mlxq.inspect(path)
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_every_checkpoint_is_described_without_reading_its_matrices(name, monkeypatch):
+    read, fill = [], Tensor._fill
+
+    def metered(tensor, file, at, target):
+        read.append(target.nbytes)
+        fill(tensor, file, at, target)
+
+    monkeypatch.setattr(Tensor, "_fill", metered)
+    report = mlxq.inspect(model_of(name))
+    assert report["loads"] and report["quantized_layers"] and report["memory"]["cache_bytes"]
+    assert json.loads(json.dumps(report, allow_nan=False)) == report
+    if report["format"] != "paddle":  # only its values tell FP8 from integers
+        assert sum(read) < 0.06 * sum(group["bytes"] for group in report["layers"])
+
+
+def test_parameters_bits_and_memory():
+    config = json.loads((model_of("uniform-llama") / "config.json").read_text())
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    linear = layers * hidden * (2 * hidden + 2 * keys + 3 * config["intermediate_size"])
+    table = config["vocab_size"] * hidden
+    report = mlxq.inspect(model_of("jq4-llama-i8"), context=1000)
+    assert report["parameters"] == linear + 2 * table + (2 * layers + 1) * hidden
+    assert report["quantized_bits_per_weight"] == 9  # a float32 scale for 32 bytes
+    memory = report["memory"]
+    itemsize = getattr(mx, memory["dtype"]).size
+    assert memory["cache_bytes"] == 1000 * layers * 2 * keys * itemsize
+    assert memory["total_bytes"] == memory["weight_bytes"] + memory["cache_bytes"]
+    assert memory["fits"] and not mlxq.inspect(report["source"], context=10**12)["memory"]["fits"]
+
+
+def test_padding_is_not_counted_as_parameters():
+    config = json.loads((model_of("exl3-llama-3inst-padded") / "config.json").read_text())
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads = config["num_attention_heads"] + config["num_key_value_heads"]
+    head = hidden // config["num_attention_heads"]
+    layer = hidden * (2 * heads * head + 3 * config["intermediate_size"] + 2)
+    report = mlxq.inspect(model_of("exl3-llama-3inst-padded"))
+    assert report["parameters"] == layers * layer + (2 * config["vocab_size"] + 1) * hidden
+
+
+@pytest.mark.parametrize("name", ["gemma3_text-linear", "qwen3_next", "deepseek_v3-tied"])
+def test_windows_and_recurrent_states_are_sized_as_a_run_finds_them(name, tmp_path):
+    case, length = Case(name, tmp_path), 24
+    case.save()
+    model, _ = mlxq.load(tmp_path, backend="reference")
+    caches = make_prompt_cache(model)
+    for _ in range(length):
+        model(mx.array([[1]]), cache=caches)
+    held = 0
+    for cache in caches:
+        if hasattr(cache, "keys"):  # room for more is set aside
+            held += cache.keys[:, :, :length].nbytes + cache.values[:, :, :length].nbytes
+        else:
+            held += sum(array.nbytes for array in cache.cache)
+    report = mlxq.inspect(tmp_path, context=length)
+    assert report["memory"]["cache_bytes"] == held
+    assert report["parameters"] == sum(array.size for array in case.weights.values())
+
+
+def test_the_map_and_what_is_left_out(tmp_path):
+    folder = copy_of("autoround-step3p5", tmp_path)
+    for name in ("modeling_step.py", "pytorch_model.bin"):
+        (folder / name).touch()
+    report = mlxq.inspect(folder)
+    assert (report["producer"], report["architecture"]) == ("AutoRound 0.12.0", "step3p5")
+    assert by_encoding(report)["affine 4-bit"]["names"] == [
+        "model.layers.{1-2}.moe.experts.{0-11}.{down_proj,gate_proj,up_proj}",
+        "model.layers.{1-2}.share_expert.{down_proj,gate_proj,up_proj}",
+    ]
+    assert by_encoding(report)["affine 8-bit"]["count"] == 3 * 4 + 3
+    stored = [name for path in folder.glob("*.safetensors") for name in read_tensors(path)]
+    surplus = sum(f".layers.{layer}." in name for name in stored for layer in (3, 4, 5))
+    assert [(s["reason"], s["count"]) for s in report["skipped"]] == [
+        ("multi-token prediction", surplus)
+    ]
+    assert report["ignored_files"] == ["modeling_step.py", "pytorch_model.bin"]
+
+
+def test_a_copy_of_a_tied_head_is_skipped(tmp_path):
+    folder = copy_of("jq4-granite", tmp_path)
+    before = mlxq.inspect(folder)["parameters"]
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    report = mlxq.inspect(folder)
+    assert report["parameters"] == before and report["skipped"][0]["names"] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda folder, _: edit_json(folder / "config.json", model_type="new\x1b[2J"),
+        lambda folder, _: edit_json(folder / "config.json", num_hidden_layers=3),
+        lambda folder, _: (folder / "tokenizer.json").unlink(),
+        lambda _, monkeypatch: monkeypatch.setattr(device, "host_memory", lambda: 1000),
+    ],
+    ids=["architecture", "config", "tokenizer", "memory"],
+)
+def test_a_model_that_would_not_load_is_described_with_the_loaders_reason(
+    spoil, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(device, "gpu_working_set", lambda: None)
+    spoil(folder := copy_of("awq-qwen2", tmp_path), monkeypatch)
+    with pytest.raises(mlxq.MlxqError) as refusal:
+        mlxq.load(folder)
+    report, shown = mlxq.inspect(folder), run(folder)
+    assert (report["loads"], report["problem"]) == (False, str(refusal.value))
+    assert (report["format"], report["quantized_layers"]) == ("awq", 14)
+    assert shown.exit_code == 0 and "Loads         no. " in shown.stdout
+    assert "\x1b" not in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "expected"),
+    [
+        ("jq4-llama-i8", "model.safetensors", ("jq4", 16)),
+        ("awq-qwen2", "model.safetensors", (None, None)),
+        ("paddle-llama-per-tensor", "model_state.pdparams", ("paddle", None)),
+    ],
+)
+def test_a_weight_file(name, file, expected, tmp_path):
+    assert mlxq.inspect(model_of(name) / file)["loads"]
+    report = mlxq.inspect(alone := shutil.copyfile(model_of(name) / file, tmp_path / file))
+    assert (report["format"], report["quantized_layers"]) == expected
+    assert "has no config.json" in report["problem"] and "embed_tokens" in run(alone).stdout
+
+
+def test_a_manifest_does_not_hide_damaged_weights(tmp_path):
+    folder = copy_of("uniform-llama", tmp_path)
+    (folder / "model.safetensors").write_bytes(b"")
+    done = run(folder)
+    assert (done.exit_code, done.stdout) == (1, "") and "is empty" in done.stderr
+
+
+def test_patterns_spell_exactly_their_names():
+    def spelled(pattern):
+        before, _, rest = pattern.partition("{")
+        choices, _, after = rest.partition("}")
+        for choice in choices.split(",") if rest else ():
+            first, _, last = choice.partition("-")
+            for part in range(int(first), int(last) + 1) if last else [first]:
+                yield from spelled(f"{before}{part}{after}")
+        if not rest:
+            yield pattern
+
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        rows = random.choice(["0", "1", "2", "10", "02", "a", "b"], (60, 3))
+        names = {".".join(row[: random.integers(1, 4)]) for row in rows}
+        assert sorted(n for p in compact(sorted(names)) for n in spelled(p)) == sorted(names)
+
+
+class RangeHub(Hub):
+    def reply(self, status, body, **headers):
+        if self.server.sends_parts and (wanted := self.headers.get("Range")) and status == 200:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            headers["Content-Range"] = f"bytes {first}-{min(last, len(body) - 1)}/{len(body)}"
+            status, body = 206, body[first : last + 1]
+        if not self.path.endswith(".json"):
+            self.server.sent.append(len(body))
+        super().reply(status, body, **headers)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), RangeHub)
+    server.fetched, server.sent, server.sends_parts = set(), [], True
+    server.handle_error = lambda *_: None  # a reader that has its header hangs up
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+
+    def serve(name):
+        server.files = {path.name: path.read_bytes() for path in model_of(name).iterdir()}
+
+    server.serve = serve
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "autoround-step3p5",
+        "exl3-olmo-hybrid",
+        "gptq-act-order",
+        "paddle-llama-per-tensor",
+        *(name for name in ("gguf-qwen3-moe-split", "ct-w4a16-asym-actorder") if name in SUPPORTED),
+    ],
+)
+def test_a_hub_model_is_described_from_its_headers(hub, name, tmp_path):
+    hub.serve(name)
+    report = mlxq.inspect("acme/tiny", revision="v1")
+    assert report | {"source": None} == mlxq.inspect(model_of(name)) | {"source": None}
+    assert "tokenizer.json" not in hub.fetched and not (tmp_path / "hub").exists()
+    if report["format"] not in ("paddle", "gguf"):  # one is sampled, and one read in large pieces
+        assert sum(hub.sent) < 0.05 * sum(map(len, hub.files.values()))
+        assert hub.sent.count(4) < report["quantized_layers"]  # EXL3's codebook markers
+
+
+def test_a_server_that_ignores_ranges(hub):
+    hub.serve("exl3-olmo-hybrid")
+    hub.sends_parts = False
+    assert mlxq.inspect("acme/tiny", revision=COMMIT)["quantized_layers"] == 26
+
+
+def test_messages_about_a_hub_model_name_it(hub):
+    hub.serve("awq-qwen2")
+    hub.files["config.json"] = hub.files["config.json"].replace(b'"qwen2"', b'"qwen9"')
+    assert mlxq.inspect("acme/tiny", revision="v1")["problem"].startswith("acme/tiny/config.json ")
+    hub.files["model.safetensors"] = hub.files["model.safetensors"][:-1]
+    with pytest.raises(mlxq.MlxqError, match=r"^acme/tiny/model\.safetensors is truncated"):
+        mlxq.inspect("acme/tiny", revision="v1")
+    with pytest.raises(mlxq.MlxqError, match="is gated"):
+        mlxq.inspect("acme/gated")
