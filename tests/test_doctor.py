@@ -14,6 +14,7 @@ from mlxq.backends.cpu.products import BINDINGS, NativeProduct
 from mlxq.backends.metal import check
 from mlxq.backends.metal.backend import PRODUCTS
 from mlxq.backends.metal.chunked import ChunkedProduct
+from mlxq.bench.samples import VARIANTS
 from mlxq.cli import main
 from mlxq.inspection import kernels
 
@@ -23,12 +24,14 @@ def run(*arguments):
 
 
 def test_every_scheme_with_a_kernel_is_in_the_list():
-    listed = {type(make(kernels.WIDTH).encoding) for make in kernels.variants().values()}
+    listed = {type(make(kernels.WIDTH).encoding) for make in VARIANTS.values()}
     assert listed == BINDINGS.keys() | PRODUCTS.keys()
 
 
 def test_a_sound_machine():
-    done = run("--backend", "cpu", "--kernel", "affine-8", "--kernel", "r", "--kernel", "swiglu")
+    done = run(
+        "--backend", "cpu", "--kernel", "affine-4-zeros", "--kernel", "r", "--kernel", "swiglu"
+    )
     assert done.exit_code == 0 and "agree with the reference" in done.stdout
     assert f"mlx {mx.__version__}" in done.stdout and "Compiler  none" not in done.stdout
     assert str(Path.home()) not in done.stdout and f"/{getpass.getuser()}" not in done.stdout
@@ -37,9 +40,9 @@ def test_a_sound_machine():
 @pytest.mark.parametrize(
     ("owner", "method", "spoil", "kernel", "fault"),
     [
-        (NativeProduct, "multiply", lambda y: y * 1.1, "affine-8", "1 rows was off by 0.1"),
-        (NativeProduct, "multiply_experts", lambda y: y[::-1], "affine-8", "experts was off"),
-        (NativeProduct, "look_up", lambda y: y * mx.nan, "affine-8", "not finite"),
+        (NativeProduct, "multiply", lambda y: y * 1.1, "affine-4-zeros", "1 rows was off by 0.1"),
+        (NativeProduct, "multiply_experts", lambda y: y[::-1], "affine-4-zeros", "experts was off"),
+        (NativeProduct, "look_up", lambda y: y * mx.nan, "affine-4-zeros", "not finite"),
         (Operations, "attention", lambda y: y[..., ::-1], "attention", "was off"),
     ],
 )
@@ -59,12 +62,12 @@ def test_on_a_mac_an_earlier_pass_is_not_trusted(mac, monkeypatch):
         raise RuntimeError("Unable to build /Users/someone/mlxq/metal/affine.h")
 
     monkeypatch.setattr(ChunkedProduct, "multiply", fail)
-    done = run("--kernel", "affine-8", "--kernel", "dense-16", "--json")
+    done = run("--kernel", "affine-4-zeros", "--kernel", "dense-16", "--json")
     report = json.loads(done.stdout)
     assert (done.exit_code, report["backend"], report["ok"]) == (1, "metal", False)
     assert report["machine"]["chip"] == "Apple M2" and "someone" not in done.stdout
     faults = {outcome["kernel"]: outcome["fault"] for outcome in report["kernels"]}
-    assert "did not run" in faults["affine-8"] and faults["dense-16"] is None
+    assert "did not run" in faults["affine-4-zeros"] and faults["dense-16"] is None
 
 
 def test_without_a_compiler(monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 import threading
 from http.server import ThreadingHTTPServer
 
+import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -129,9 +130,10 @@ def test_parameters_bits_and_memory():
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     linear = layers * hidden * (2 * hidden + 2 * keys + 3 * config["intermediate_size"])
     table = config["vocab_size"] * hidden
-    report = mlxq.inspect(model_of("jq4-llama-i8"), context=1000)
+    report = mlxq.inspect(model_of("uniform-llama"), context=1000)
     assert report["parameters"] == linear + 2 * table + (2 * layers + 1) * hidden
-    assert report["quantized_bits_per_weight"] == 9  # a float32 scale for 32 bytes
+    # Q4 has a float32 scale for 32 codes.
+    assert mlxq.inspect(model_of("jq4-granite"))["quantized_bits_per_weight"] == 5
     memory = report["memory"]
     itemsize = getattr(mx, memory["dtype"]).size
     assert memory["cache_bytes"] == 1000 * layers * 2 * keys * itemsize
@@ -145,6 +147,7 @@ def test_padding_is_not_counted_as_parameters():
     heads = config["num_attention_heads"] + config["num_key_value_heads"]
     head = hidden // config["num_attention_heads"]
     layer = hidden * (2 * heads * head + 3 * config["intermediate_size"] + 2)
+    layer += (heads + config["num_key_value_heads"]) * head  # the biases of q, k and v
     report = mlxq.inspect(model_of("exl3-llama-3inst-padded"))
     assert report["parameters"] == layers * layer + (2 * config["vocab_size"] + 1) * hidden
 
@@ -155,8 +158,8 @@ def test_windows_and_recurrent_states_are_sized_as_a_run_finds_them(name, tmp_pa
     case.save()
     model, _ = mlxq.load(tmp_path, backend="reference")
     caches = make_prompt_cache(model)
-    for _ in range(length):
-        model(mx.array([[1]]), cache=caches)
+    for count in (length - 1, 1):  # a single token trims a window
+        model(mx.ones((1, count), mx.uint32), cache=caches)
     held = 0
     for cache in caches:
         if hasattr(cache, "keys"):  # room for more is set aside
@@ -222,7 +225,7 @@ def test_a_model_that_would_not_load_is_described_with_the_loaders_reason(
 @pytest.mark.parametrize(
     ("name", "file", "expected"),
     [
-        ("jq4-llama-i8", "model.safetensors", ("jq4", 16)),
+        ("jq4-granite", "model-00001.safetensors", ("jq4", 12)),
         ("awq-qwen2", "model.safetensors", (None, None)),
         ("paddle-llama-per-tensor", "model_state.pdparams", ("paddle", None)),
     ],
@@ -300,7 +303,10 @@ def hub(monkeypatch, tmp_path):
         "exl3-olmo-hybrid",
         "gptq-act-order",
         "paddle-llama-per-tensor",
-        *(name for name in ("gguf-qwen3-moe-split", "ct-w4a16-asym-actorder") if name in SUPPORTED),
+        "bnb-nf4-double",
+        "ct-w4a16-asym-actorder",
+        "gguf-llama-q4-k-m",
+        "gguf-qwen3-moe-split",
     ],
 )
 def test_a_hub_model_is_described_from_its_headers(hub, name, tmp_path):
@@ -328,3 +334,14 @@ def test_messages_about_a_hub_model_name_it(hub):
         mlxq.inspect("acme/tiny", revision="v1")
     with pytest.raises(mlxq.MlxqError, match="is gated"):
         mlxq.inspect("acme/gated")
+
+
+def test_a_gguf_file_is_mapped_by_its_own_types():
+    path = next(model_of("gguf-llama-q4-k-m").glob("*.gguf"))
+    tensors = gguf.GGUFReader(path).tensors
+    report = mlxq.inspect(path)
+    assert report["parameters"] == sum(int(tensor.n_elements) for tensor in tensors)
+    groups = by_encoding(report)
+    for name, bits in (("Q4_K", 4.5), ("Q6_K", 6.5625)):
+        assert groups[name]["count"] == sum(t.tensor_type.name == name for t in tensors)
+        assert groups[name]["bits_per_weight"] == bits

@@ -7,10 +7,12 @@ from functools import partial
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import DTypeLike
 
-from mlxq.arrays import HostArray, host_view, to_mlx
+from mlxq.arrays import BFLOAT16, HostArray, host_view, to_mlx
 from mlxq.backends.base import Backend
 from mlxq.errors import ArgumentError
+from mlxq.formats.exl3 import HALF_RATES, WHOLE_RATES
 from mlxq.formats.ggml_blocks import IQ4_VALUES
 from mlxq.schemes import super_blocks
 from mlxq.schemes.affine import BIT_WIDTHS, Affine
@@ -21,7 +23,7 @@ from mlxq.schemes.mlx_modes import MXFP4, MXFP8, NVFP4
 from mlxq.schemes.scaling import OUTER, ScaleKind, Scaling
 from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
-from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, Trellis
+from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, Trellis, TrellisRows
 
 BASELINE = "affine-4"
 # The layout that MLX's own kernels read.
@@ -39,8 +41,8 @@ class Sizes:
     total_bytes: int = 384 << 20
 
 
-def _words(width: int, bits: int) -> HostArray:
-    return np.random.default_rng(0).integers(0, 2**32, (width, width * bits // 32), np.uint32)
+def _words(width: int, bits: float) -> HostArray:
+    return np.random.default_rng(0).integers(0, 2**32, (width, int(width * bits) // 32), np.uint32)
 
 
 def _signs(*shape: int) -> HostArray:
@@ -85,13 +87,23 @@ def _scaled(encoding: Codebook | SmallFloat, width: int) -> Matrix:
     return Matrix(encoding, width, arrays)
 
 
-def _trellis(bits: int, codebook: str, width: int) -> Matrix:
+def _trellis(bits: float, codebook: str, width: int) -> Matrix:
     arrays = {"codes": _words(width, bits), "row_scales": _signs(width)}
-    return Matrix(Trellis(16 * bits, codebook), width, arrays, {"column_scales": _signs(width)})
+    return Matrix(
+        Trellis(int(16 * bits), codebook), width, arrays, {"column_scales": _signs(width)}
+    )
 
 
-def _dense(width: int) -> Matrix:
-    return Matrix(Dense(), width, {"codes": _signs(width, width) * np.float16(width**-0.5)})
+def _trellis_rows(bits: int, width: int) -> Matrix:
+    shape = (width, width // RING, 1 + 16 * bits)
+    codes = np.random.default_rng(0).integers(0, 2**16, shape, np.uint16)
+    codes[..., 0] = np.float16(width**-0.5).view(np.uint16)  # each ring's scale
+    arrays = {"codes": codes.reshape(width, -1)}
+    return Matrix(TrellisRows(bits), width, arrays, {"signs": _signs(width)})
+
+
+def _dense(width: int, dtype: DTypeLike = np.float16) -> Matrix:
+    return Matrix(Dense(), width, {"codes": (_signs(width, width) * width**-0.5).astype(dtype)})
 
 
 SCHEMES: dict[str, Callable[[int], Matrix]] = {
@@ -108,6 +120,20 @@ SCHEMES: dict[str, Callable[[int], Matrix]] = {
     "table-iq4": partial(_scaled, Codebook("iq4", IQ4_VALUES, Scaling(32, ScaleKind.INT8, 256))),
     **{f"trellis-4-{codebook}": partial(_trellis, 4, codebook) for codebook in MULTIPLIERS},
     "dense-16": _dense,
+}
+# With those that are compiled apart, but run at the speed of one above. `mlxq doctor` checks all.
+VARIANTS: dict[str, Callable[[int], Matrix]] = {
+    **SCHEMES,
+    **{f"affine-{bits}-group-16": partial(affine, bits, 16, "zeros") for bits in BIT_WIDTHS},
+    "e4m3-group-16": partial(_scaled, SmallFloat(Scaling(16))),
+    **{
+        f"trellis-{words / 16:g}-{codebook}": partial(_trellis, words / 16, codebook)
+        for codebook in MULTIPLIERS
+        for words in WHOLE_RATES + (HALF_RATES if codebook == "mul1" else ())
+    },
+    **{f"trellis-rows-{bits}": partial(_trellis_rows, bits) for bits in range(1, 9)},
+    "dense-bfloat16": partial(_dense, dtype=BFLOAT16),
+    "dense-32": partial(_dense, dtype=np.float32),
 }
 
 
@@ -155,7 +181,8 @@ def _with_unit_gain(matrix: Matrix) -> Matrix:
         for name, array in matrix.arrays.items()
         if name in ("scales", OUTER, "row_scales", "biases") and array.dtype != np.uint8
     }
-    if not scaled:  # powers of two: a mixture of the two nearest has the right mean square
+    if not scaled and "scales" in matrix.arrays:
+        # Powers of two: a mixture of the two nearest has the right mean square.
         power, scales = math.floor(math.log2(factor)), matrix.arrays["scales"]
         higher = np.random.default_rng(0).random(scales.shape) < (factor**2 / 4**power - 1) / 3
         scaled["scales"] = (scales.astype(int) + power + higher).astype(np.uint8)

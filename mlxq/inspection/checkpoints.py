@@ -1,8 +1,10 @@
 """Describing a checkpoint by running the loader's stages, up to where weights would be read."""
 
 import contextlib
+import math
 import os
 from collections.abc import Collection
+from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import FLOATS
@@ -52,7 +54,7 @@ def describe_checkpoint(
 
 
 def describe_lone_file(checkpoint: Checkpoint, source: str, problem: str) -> Report:
-    """A file whose model is incomplete. If its format needs the rest, its tensors are just listed."""
+    """A file whose model is incomplete. If its format needs the rest, its tensors are listed."""
     format_name, contents = None, None
     with contextlib.suppress(MlxqError):
         format_name = identify(checkpoint).name
@@ -82,6 +84,9 @@ def _describe(
         is_traced = entry.quantized or (entry.is_matrix and tensor.dtype in FLOATS)
         if plan and is_traced and tensor.name not in placed and tensor.name not in in_towers:
             reasons[tensor.name] = "not used by the architecture"
+        elif plan and entry.name.endswith(".bias") and entry.name in plan.values:
+            size = math.prod(plan.values[entry.name].shape)  # without the producer's padding
+            entries.append(replace(entry, parameters=size))
         else:
             entries.append(entry)
     architecture = contents.config.get("model_type")

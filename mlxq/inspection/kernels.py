@@ -1,7 +1,7 @@
 """Each of a backend's kernels beside the reference, on this machine. Nothing cached is trusted."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,10 +40,6 @@ class Outcome:
     fault: str | None
 
 
-def variants() -> Mapping[str, Callable[[int], Matrix]]:
-    return samples.SCHEMES
-
-
 def backends(name: str) -> dict[str, Backend]:
     """By the activations' type."""
     if name == "metal":
@@ -53,7 +49,7 @@ def backends(name: str) -> dict[str, Backend]:
 
 
 def kernel_names(backend: Backend) -> list[str]:
-    return [*variants(), *(_OPERATIONS if backend.substitutes() else ())]
+    return [*samples.VARIANTS, *(_OPERATIONS if backend.substitutes() else ())]
 
 
 def check(kernel: str, activations: str, backend: Backend) -> Outcome:
@@ -61,7 +57,7 @@ def check(kernel: str, activations: str, backend: Backend) -> Outcome:
     if kernel in _OPERATIONS:
         cases = _operation_cases(kernel, backend)
     else:
-        cases = _product_cases(variants()[kernel](WIDTH), backend)
+        cases = _product_cases(_uneven(samples.VARIANTS[kernel](WIDTH)), backend)
     count, worst, fault = 0, 0.0, None
     for title, ours, reference in cases:
         count += 1
@@ -86,6 +82,17 @@ def check(kernel: str, activations: str, backend: Backend) -> Outcome:
 
 def _random(dtype: mx.Dtype, *shape: int) -> mx.array:
     return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32)).astype(dtype)
+
+
+def _uneven(matrix: Matrix) -> Matrix:
+    """With scales and zero points that differ, or a kernel could read the wrong one unnoticed."""
+    random = np.random.default_rng(0)
+    arrays = dict(matrix.arrays)
+    for name in sorted(arrays.keys() - {"codes"}):
+        array = arrays[name]
+        coins = random.integers(0, 2, array.shape).astype(array.dtype)
+        arrays[name] = array ^ coins if array.dtype.kind in "iu" else array + array * coins
+    return replace(matrix, arrays=arrays)
 
 
 def _product_cases(matrix: Matrix, backend: Backend) -> Iterator[Case]:

@@ -8,11 +8,13 @@ _Pattern = tuple[tuple[str, ...], ...]  # the choices for each part of a name
 
 def compact(names: Iterable[str]) -> list[str]:
     """Patterns that spell exactly `names`, in the order in which they first appear."""
-    patterns = [tuple((part,) for part in name.split(".")) for name in dict.fromkeys(names)]
+    split = (name.split(".") for name in dict.fromkeys(names))
+    patterns: list[_Pattern] = [tuple((part,) for part in parts) for parts in split]
     longest = max(map(len, patterns), default=0)
     for axis in reversed(range(longest)):
         patterns = _merged(patterns, axis, numbers=True)
-    patterns = _merged(patterns, -1, numbers=False)
+    for axis in (-1, -2):
+        patterns = _merged(patterns, axis, numbers=False)
     return [".".join(map(_spelled, pattern)) for pattern in patterns]
 
 

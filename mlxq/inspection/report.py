@@ -81,9 +81,9 @@ def skipped(reasons: Mapping[str, str], sizes: Mapping[str, int]) -> list[Report
     ]
 
 
-def _rank(entry: Entry) -> tuple[bool, bool, float]:
+def _rank(entry: Entry) -> tuple[bool, bool, float, float]:
     stored = 8 * (entry.nbytes or 0) / (entry.parameters or 1)
-    return not entry.is_matrix, not entry.quantized, entry.bits or stored
+    return not entry.is_matrix, not entry.quantized, entry.bits or stored, stored
 
 
 def _sizes(entries: Sequence[Entry]) -> Report:

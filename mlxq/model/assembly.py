@@ -174,8 +174,8 @@ def _can_stay_packed(placement: Placement, use: Use) -> bool:
         has_input_step = any(name in INPUT_STEP for name, _, _ in runs[0].source.layout.shared)
         is_rotated = runs[0].source.row_block > 1
         return not has_input_step and not is_rotated and len(_uniform_parts(runs)) == 1
-    runs = itertools.chain.from_iterable(placement.matrices)
-    return use is Use.LINEAR or not any(map(_cuts_a_block, runs))
+    every_run = itertools.chain.from_iterable(placement.matrices)
+    return use is Use.LINEAR or not any(map(_cuts_a_block, every_run))
 
 
 def _dense_weight(array: mx.array) -> Weight:
