@@ -39,7 +39,7 @@ def words_in(*patterns):
     paths = [path for pattern in patterns for path in Path(mlxq.__file__).parent.glob(pattern)]
     nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text())))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    return sorted(t for t in texts if isinstance(t, str) and re.fullmatch(r"\w[\w:-]+", t))
+    return sorted(t for t in texts if isinstance(t, str) and re.fullmatch(r"\w[\w.:-]+", t))
 
 
 def edited(value, choices, words, depth=0):

@@ -14,8 +14,10 @@ from mlxq.checkpoint.tensors import HOST_TYPES, stored_bytes
 from mlxq.formats.registry import read_contents
 from mlxq.model.fit import misfit
 from support.folders import SUPPORTED, model_of
+from support.mlx_checkpoint import write_mlx_checkpoint
 from support.raw import write_raw
 
+_MLX_MODES = ("affine", "mxfp4")
 _MOST_EDITS = 4
 _LARGEST_TENSOR = 1 << 21
 _WEIGHTS = re.compile(r".*\.(safetensors|pdparams)(\.index\.json)?")
@@ -25,10 +27,10 @@ _LENGTHS = (0, 1, 2, 3, 8, 16, 31, 32, 33, 128)
 class _Folder:
     """A copy of a checkpoint, which is written again for each input."""
 
-    def __init__(self, name, scratch):
-        self.path = scratch / name
+    def __init__(self, original, path):
+        self.path = path
         self.path.mkdir()
-        for path in model_of(name).iterdir():
+        for path in original.iterdir():
             if not _WEIGHTS.fullmatch(path.name):
                 shutil.copyfile(path, self.path / path.name)
         self.documents = {
@@ -38,7 +40,7 @@ class _Folder:
         }
         self.tensors = {
             name: (tensor.dtype, tensor.shape, tensor.read().tobytes())
-            for name, tensor in open_checkpoint(model_of(name)).tensors.items()
+            for name, tensor in open_checkpoint(original).tensors.items()
         }
         self._kinds = list({re.sub(r"\d+", "", name): name for name in self.tensors}.values())
         self._written = dict(self.documents)
@@ -52,7 +54,7 @@ class _Folder:
                 name = choices.among(names)
                 documents[name] = edited(documents[name], choices, words)
             elif choices and (name := choices.among(self._kinds)) in tensors:
-                modules.append(name.removesuffix(".qb").rpartition(".")[0])
+                modules.append(re.sub(r"\.weight\..*", ".weight", name).rpartition(".")[0])
                 _edit_tensors(tensors, name, modules[-1], choices, words)
         for name, document in documents.items():
             if document is not self._written[name]:
@@ -67,6 +69,9 @@ class _Folder:
 def _edit_tensors(tensors, name, module, choices, words):
     dtype, shape, data = tensors[name]
     match choices.below(8):
+        case 7 if ".quant_state." in name and data[:2] == b'{"' and data.endswith(b"}"):
+            text = json.dumps(edited(json.loads(data), choices, words)).encode()
+            tensors[name] = (dtype, (len(text),), text)
         case 0:
             del tensors[name]
         case 1:
@@ -98,12 +103,20 @@ def _filled(dtype, shape, data):
     return dtype, shape, (data * -(-size // len(data)))[:size] if data else bytes(size)
 
 
+def _original(name, scratch):
+    if name in _MLX_MODES:
+        return write_mlx_checkpoint(scratch / f"mlx-{name}", mode=name) / "model"
+    return model_of(name)
+
+
 class _Edited:
     words = ()
 
     def __init__(self, scratch):
-        self._names = [name for name in SUPPORTED if not name.startswith("gguf")]
-        self._folder = functools.cache(lambda name: _Folder(name, scratch))
+        self._names = [*(name for name in SUPPORTED if not name.startswith("gguf")), *_MLX_MODES]
+        self._folder = functools.cache(
+            lambda name: _Folder(_original(name, scratch), scratch / name)
+        )
         self.seeds = [bytes([index]) for index in range(len(self._names))]
 
     def rewritten(self, data, words, files):

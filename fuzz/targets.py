@@ -3,14 +3,16 @@
 import contextlib
 import warnings
 
-from fuzz import containers, folders, protocol
+from fuzz import containers, folders, gguf_files, protocol
 from mlxq import MlxqError
 
 TARGETS = {
     "safetensors": containers.Safetensors,
     "pickle": containers.Pickle,
+    "gguf": gguf_files.Headers,
     "formats": folders.Formats,
     "models": folders.Models,
+    "gguf-models": gguf_files.Models,
     "stdio": protocol.Stdio,
 }
 

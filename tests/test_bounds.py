@@ -36,10 +36,6 @@ def scheme(make, first, widths, *last):
 
 SCHEMES = {
     **{f"affine-{b}": scheme(weights.affine, [b], (32, 352), 128) for b in (4, 2, 3, 5, 6, 8)},
-    **{
-        f"affine-{bits}-by-16": scheme(weights.affine, [bits], (32, 96), 16, "biases", BF16)
-        for bits in (2, 3, 4, 5, 6, 8)
-    },
     "affine-fractional": scheme(weights.affine, [8], (32, 96), 96, "fractional zeros", np.float32),
     "affine-constant": scheme(weights.affine, [4], (32, 96), 32, "constant"),
     **{
@@ -62,6 +58,10 @@ SCHEMES = {
             *((words, "mul1") for words in (24, 40, 56)),
             (32, "3inst"),
         )
+    },
+    **{
+        f"affine-{bits}-by-16": scheme(weights.affine, [bits], (32, 96), 16, "biases", BF16)
+        for bits in (2, 3, 4, 5, 6, 8)
     },
 }
 IN_EVERY_RUN = ("affine-4",)

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 import mlxq
 from fuzz.targets import TARGETS, attempt
 from support.folders import edit_json
-from support.models import float_model, write_model
+from support.models import assert_runs_like, float_model, write_model
+from test_gptq import GPTQ, packed_model
 
-EXAMPLES = {"formats": 40, "models": 12, "stdio": 25}
+EXAMPLES = {"formats": 40, "models": 12, "gguf-models": 12, "stdio": 25}
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -51,3 +52,19 @@ def test_settings_of_the_wrong_type(tmp_path, file, changes, cause):
     edit_json(folder / f"{file}.json", **changes)
     with pytest.raises(mlxq.MlxqError, match=cause):
         mlxq.generate(*mlxq.load(folder), "Hi there", 2)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "loads"),
+    [("(.*)*(.*)*!", True), ("a{99999999999}", True), ("(?=(.*)*(.*)*!)", False)],
+)
+def test_a_pattern_in_a_config_cannot_run_for_ever(tmp_path, pattern, loads):
+    """Groups of 96 and of 100 both fit, so the patterns are asked. None of them matches."""
+    config, tensors, decoded = packed_model("llama", lambda _: {"group": 96, "g_idx": False})
+    settings = GPTQ | {"group_size": 96, "dynamic": {pattern: {"group_size": 100}}}
+    folder = write_model(tmp_path / "model", config | {"quantization_config": settings}, tensors)
+    if loads:
+        assert_runs_like(folder, config, decoded)
+    else:
+        with pytest.raises(mlxq.MlxqError, match="does not settle their size"):
+            mlxq.load(folder)

@@ -11,6 +11,7 @@ These kinds are tested with the code that they belong to:
     layouts that are refused                each format's file: `test_other_layouts_...`, and so on
     a pickle that refers to code            test_pdparams: `test_another_global_is_refused_and_...`
     a chat with a base model                test_chat: `test_a_base_model_continues_the_text_...`
+    split GGUF files, and their offsets     test_gguf: `test_split_files`, `test_a_bad_header`
     a gated, missing or unreachable model   test_hub
     an oversized request                    test_server, test_stdio
 """
@@ -20,6 +21,7 @@ import json
 import os
 import re
 import shutil
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -33,16 +35,19 @@ from mlxq.checkpoint.jsonfile import MAX_CONTAINERS, MAX_DEPTH, MAX_JSON_BYTES
 from mlxq.cli import main
 from mlxq.paths import cache_folder
 from support.folders import (
+    CHECKPOINTS,
     SUPPORTED,
     assert_same_logits,
     copy_of,
     edit_json,
+    edit_settings,
     expected_of,
     logits,
     model_of,
     relative_error,
     write_container,
 )
+from support.mlx_checkpoint import write_mlx_checkpoint
 from support.models import assert_runs_like, float_model, write_model
 from support.raw import raw_header, raw_tensors, write_raw
 from support.scripted import CUE, END, scripted_model
@@ -50,21 +55,33 @@ from test_gptq import GPTQ, packed_model, random_layer
 
 # A checkpoint of each format, and the ending of the tensors that hold its scales.
 SCALES = {
-    "jq4-llama-i8": ".qb",
+    "jq4-granite": ".qb",
     "autoround-llama-2-3bit": ".scales",
     "gptq-act-order": ".scales",
     "awq-qwen2": ".scales",
     "exl3-llama-3inst-padded": ".svh",
     "paddle-llama-int8-per-channel": None,
     "uniform-llama": "scale",
+    "ct-w4a16": ".weight_scale",
+    "ct-nvfp4": ".weight_scale",
+    "fp8-block": ".weight_scale_inv",
+    "bnb-nf4-double": ".nested_absmax",
+    "mlx": ".scales",
 }
+NAMES = [name for name in SCALES if name in (*SUPPORTED, "mlx")]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-PICKLED = "paddle-llama-per-tensor"
+PICKLED, GGUF = "paddle-llama-per-tensor", "gguf-llama-q4-k-m"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 QUESTION = [{"role": "user", "content": "Où est\n東京?"}]
 
 
-@pytest.fixture(params=[name for name in SCALES if name in SUPPORTED])
+@pytest.fixture(scope="module", autouse=True)
+def with_a_checkpoint_of_mlx(tmp_path_factory):
+    with mock.patch.dict(CHECKPOINTS, mlx=write_mlx_checkpoint(tmp_path_factory.mktemp("mlx"))):
+        yield
+
+
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
 
@@ -88,7 +105,7 @@ def plain(tmp_path):
 
 def refused(path, *words):
     """The message has the words in turn, and a remedy as its last sentence."""
-    with pytest.raises(mlxq.MlxqError, match=".*".join(words)) as caught:
+    with pytest.raises(mlxq.MlxqError, match=".*".join(f"({word})" for word in words)) as caught:
         mlxq.load(path)
     assert re.search(r"\. [A-Z].*\.$", str(caught.value)) and "\n" not in str(caught.value)
 
@@ -126,7 +143,7 @@ def test_weights_under_any_name_and_a_path_to_a_file(name, folder):
         assert_same_logits(path, name)
 
 
-@pytest.mark.parametrize("name", [*(name for name in SCALES if name in SUPPORTED), PICKLED])
+@pytest.mark.parametrize("name", [*NAMES, PICKLED, GGUF])
 def test_companions_links_and_odd_paths(name, tmp_path, monkeypatch):
     untidy = tmp_path / "modèle [4bit]"
     untidy.mkdir()
@@ -139,7 +156,8 @@ def test_companions_links_and_odd_paths(name, tmp_path, monkeypatch):
     before = sorted(os.listdir(untidy))
     monkeypatch.setenv("MLXQ_CACHE", str(cache_folder()))  # or it would move with the home
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert_same_logits(f"~/{untidy.name}/", name)
+    loaded = (mlxq.load(path, "float32")[0] for path in (f"~/{untidy.name}/", model_of(name)))
+    assert np.array_equal(*(logits(model, IDS) for model in loaded))
     assert sorted(os.listdir(untidy)) == before  # root may write even so
 
 
@@ -181,6 +199,11 @@ def test_labels_in_capitals_and_a_misleading_folder_name(name, folder):
         label = r'("quant(?:ization)?_method": ")([^"]*)'
         path.write_text(re.sub(label, lambda found: found[1] + found[2].upper(), path.read_text()))
     assert_same_logits(folder.rename(folder.with_name("Llama-3-8B-AWQ")), name)
+
+
+def test_compressed_tensors_under_a_config_that_says_awq(tmp_path):
+    edit_settings(folder := copy_of("ct-nvfp4", tmp_path), quant_method="awq")
+    assert_same_logits(folder, "ct-nvfp4")
 
 
 def test_a_config_from_the_other_transformers(name, folder):
@@ -308,6 +331,10 @@ def test_a_truncated_pickle_and_an_lfs_pointer(tmp_path):
     spoil(copy_of(PICKLED, tmp_path) / "model_state.pdparams", "not a pickle")
 
 
+def test_a_truncated_gguf_file_and_an_lfs_pointer(tmp_path):
+    spoil(next(copy_of(GGUF, tmp_path).iterdir()), "not a GGUF file")
+
+
 def test_a_tensor_in_two_files_needs_an_index(folder):
     (folder / WEIGHTS).rename(folder / "a.safetensors")
     shutil.copyfile(folder / "a.safetensors", folder / "b.safetensors")
@@ -334,31 +361,31 @@ def test_a_missing_scale(name, folder):
         (folder / "weight_scales.json").unlink()
         return refused(folder, "weight_scales.json is missing")
     tensors = raw_tensors(folder)
-    lost = next(key for key in tensors if "up_proj" in key and key.endswith(SCALES[name]))
+    lost = next(key for key in tensors if "o_proj" in key and key.endswith(SCALES[name]))
     del tensors[lost]
     write_raw(folder / WEIGHTS, tensors)
-    refused(folder, WEIGHTS, lost.partition(".up_proj")[0], "scale")
+    refused(folder, WEIGHTS, lost.partition(".o_proj")[0], "scale|absmax")
 
 
 def test_every_companion_must_fit_its_codes(folder):
     """Kernels take sizes on trust, so each tensor of a layer is made one too short in turn."""
     tensors = raw_tensors(folder)
-    layer = next(key for key in tensors if "down_proj" in key).partition("down_proj")[0]
+    layer = next(key for key in tensors if "o_proj" in key).partition("o_proj")[0]
     tried = 0
     for key, (dtype, shape, data) in tensors.items():
-        for axis, length in enumerate(shape if key.startswith(f"{layer}down_proj") else ()):
-            if length > 1 and not re.search(r"_quanter|\.layer\.", key):
+        for axis, length in enumerate(shape if key.startswith(f"{layer}o_proj") else ()):
+            if length > 2 and not re.search(r"_quanter|\.layer\.", key):
                 shorter = (*shape[:axis], length - 1, *shape[axis + 1 :])
                 part = (dtype, shorter, data[: len(data) // length * (length - 1)])
                 write_raw(folder / WEIGHTS, tensors | {key: part})
-                refused(folder, "down_proj")
+                refused(folder, "o_proj")
                 tried += 1
     assert tried >= 2
 
 
 def test_a_shape_that_contradicts_the_config(folder):
     width = config_of(folder)["intermediate_size"] + 128
-    edit_json(folder / "config.json", intermediate_size=width)
+    edit_json(folder / "config.json", intermediate_size=width, shared_intermediate_size=width)
     refused(folder, "config.json needs", str(width), WEIGHTS)
 
 
@@ -367,6 +394,7 @@ def test_invalid_json_is_named_with_its_line(name, folder):
     # Files that nothing reads can do no harm.
     ignored = {
         "awq": ["special_tokens_map.json"],
+        "jq4": ["deliverance-quantization.json"],
         "exl3": ["quantization_config.json"],
         "paddle": ["act_scales.json", "cachekv_scales.json"],
     }.get(name.partition("-")[0], [])
@@ -448,8 +476,8 @@ def test_a_prompt_longer_than_the_context(plain):
 
 def test_a_model_that_cannot_fit(folder, monkeypatch):
     monkeypatch.setattr(device, "gpu_working_set", lambda: None)
-    monkeypatch.setattr(device, "host_memory", lambda: 200_000)
-    refused(folder, r"needs \d\.\d MB", r"the 0\.2 MB")
+    monkeypatch.setattr(device, "host_memory", lambda: 100_000)
+    refused(folder, r"needs \d\.\d MB", r"the 0\.1 MB")
 
 
 def test_a_kv_cache_that_cannot_fit(plain, monkeypatch):

@@ -4,8 +4,6 @@ That is the layout, whether zero points are stored less one, and the size of gro
 divide a row. Bits, and groups that do, are read from each layer's tensors.
 """
 
-import contextlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,10 +60,11 @@ class Settings:
         """What the config states for one layer: under its name, or the first pattern to match."""
         if module in self.overridden_groups:
             return self.overridden_groups[module]
+        from mlxq.checkpoint.patterns import search  # pydantic is slow to import, and this is rare
+
         for pattern, size in self.overridden_groups.items():
-            with contextlib.suppress(re.error):  # the producers pass over these too
-                if re.search(pattern, module):
-                    return size
+            if (found := search(pattern, module)) is not False:
+                return size if found else None
         return self.default_group
 
 
