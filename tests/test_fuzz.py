@@ -13,6 +13,7 @@ from test_gptq import GPTQ, packed_model
 EXAMPLES = {"formats": 40, "models": 12, "gguf-models": 12, "stdio": 25}
 
 
+@pytest.mark.filterwarnings("ignore::mlxq.MlxqWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_an_input_is_taken_or_refused(name, tmp_path):
     target = TARGETS[name](tmp_path)

@@ -31,7 +31,7 @@ from tokenizers import Tokenizer
 
 import mlxq
 from mlxq.backends import device
-from mlxq.checkpoint.jsonfile import MAX_CONTAINERS, MAX_DEPTH, MAX_JSON_BYTES
+from mlxq.checkpoint.jsonfile import MAX_CONTAINERS, MAX_DEPTH, MAX_JSON_BYTES, read_json
 from mlxq.cli import main
 from mlxq.paths import cache_folder
 from support.folders import (
@@ -48,7 +48,7 @@ from support.folders import (
     write_container,
 )
 from support.mlx_checkpoint import write_mlx_checkpoint
-from support.models import assert_runs_like, float_model, write_model
+from support.models import IDS, assert_runs_like, float_model, write_model
 from support.raw import raw_header, raw_tensors, write_raw
 from support.scripted import CUE, END, scripted_model
 from test_gptq import GPTQ, packed_model, random_layer
@@ -512,6 +512,13 @@ def test_a_kv_cache_that_cannot_fit(plain, monkeypatch):
 def test_limits_on_a_config(plain, spoilt, cause):
     spoilt(plain / "config.json")
     refused(plain, "config.json", cause)
+
+
+def test_brackets_in_text_are_not_nesting(tmp_path):
+    value = {"a": "\\", "b": '"' + "[" * 100, "c": "孛" * 100}  # in UTF-16, its bytes are "[["
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / "a.json").write_text(json.dumps(value, ensure_ascii=False), encoding)
+        assert read_json(tmp_path / "a.json") == value
 
 
 def test_limits_on_a_header(plain):

@@ -5,12 +5,15 @@ import stat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlxq.errors import FETCH_AGAIN, CheckpointError
 
 MAX_JSON_BYTES = 100_000_000
 # Two bytes of text make a list of 56 or more, so a limit on bytes does not bound memory.
 MAX_CONTAINERS = 2_000_000
 MAX_DEPTH = 64  # far less than the stack has room for, as configs are copied by recursion
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -39,43 +42,40 @@ def read_small_file(path: Path) -> bytes:
     return data
 
 
-def require_few_containers(path: Path, text: bytes) -> None:
-    if text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+def require_modest_json(path: Path, utf8: bytes) -> None:
+    """Checks the limits without parsing, which could take seconds and gigabytes."""
+    if utf8.count(b"[") + utf8.count(b"{") > MAX_CONTAINERS:
         raise CheckpointError(
             f"{path} has JSON with over {MAX_CONTAINERS:,} lists and objects. {FETCH_AGAIN}"
         )
+    unescaped = utf8.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
+    is_text = np.logical_xor.accumulate(marks == ord('"'))
+    is_text |= marks == ord('"')
+    brackets = marks[~is_text][: 2 * MAX_CONTAINERS]
+    if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > MAX_DEPTH:
+        raise CheckpointError(f"{path} has JSON nested over {MAX_DEPTH} deep. {FETCH_AGAIN}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in `path`."""
     data = read_small_file(path)
-    require_few_containers(path, data)
     try:
-        # Given bytes, json tells UTF-8 from UTF-16 and skips a byte-order mark.
+        if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+            data = data.decode(encoding).encode()
+        require_modest_json(path, data)
         value = json.loads(data, object_hook=_untag_float)
-    except RecursionError:
-        raise _too_deep(path) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{path} is not valid JSON: {error}. Correct it, or fetch the model again."
         ) from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. {FETCH_AGAIN}")
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [item for group in groups for item in group if type(item) in (dict, list)]
-    if level:
-        raise _too_deep(path)
     return value
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def _too_deep(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} has JSON nested over {MAX_DEPTH} deep. {FETCH_AGAIN}")
 
 
 def _untag_float(value: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from mlxq.checkpoint.jsonfile import (
     LFS_POINTER,
     MAX_JSON_BYTES,
     lfs_pointer_error,
-    require_few_containers,
+    require_modest_json,
 )
 from mlxq.checkpoint.tensors import HOST_TYPES, Tensor
 from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
@@ -34,7 +34,7 @@ def read_header(path: Path) -> Header:
     text, file_size = _header_text(path)
     if text.count(b'"data_offsets"') > MAX_TENSORS:  # counted first, as parsing takes far longer
         raise _damaged(path, f"describes more than {MAX_TENSORS:,} tensors")
-    require_few_containers(path, text)
+    require_modest_json(path, text)
     try:
         entries = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
