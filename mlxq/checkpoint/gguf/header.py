@@ -22,7 +22,7 @@ from mlxq.errors import FETCH_AGAIN, CheckpointError, UnsupportedError
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 100_000  # of metadata, and of tensors
-MAX_ITEMS = 8_000_000  # in all arrays together
+MAX_ITEMS = 4_000_000  # in all arrays together
 _MAX_AXES = 4
 _LEAST_READ = 1 << 20  # the file may be remote
 
