@@ -17,6 +17,7 @@ _OPERATION = re.compile(
     r"[a-z ]*(?:<(?P<count>\d+) x )?"
 )
 _UPPER_HALF = re.compile(r"= lshr[a-z ]* i32 \S+, 16\b")
+_LOCATION = re.compile(r"!dbg (!\d+)")
 _VALUE = re.compile(r"%[\w.]+")
 
 
@@ -25,20 +26,22 @@ class Origins:
 
     def __init__(self, ir: str) -> None:
         self._nodes = dict(re.findall(r"^(!\d+) = (.*)", ir, re.M))
+        self._files: dict[str, frozenset[str]] = {"": frozenset()}
 
     def _field(self, node: str, name: str) -> str:
         found = re.search(rf'\b{name}: (!\d+|"[^"]*")', self._nodes.get(node, ""))
         return found[1] if found else ""
 
-    def include(self, row: str, file: str) -> bool:
-        tag = re.search(r"!dbg (!\d+)", row)
-        location = tag[1] if tag else ""
-        while location:
+    def _files_of(self, location: str) -> frozenset[str]:
+        if location not in self._files:
             source = self._field(self._field(location, "scope"), "file")
-            if self._field(source, "filename").endswith(f'/{file}"'):
-                return True
-            location = self._field(location, "inlinedAt")
-        return False
+            name = self._field(source, "filename").strip('"').rpartition("/")[2]
+            self._files[location] = self._files_of(self._field(location, "inlinedAt")) | {name}
+        return self._files[location]
+
+    def include(self, row: str, file: str) -> bool:
+        tag = _LOCATION.search(row)
+        return file in self._files_of(tag[1] if tag else "")
 
 
 def count_operations(function: str, origins: Origins) -> str:

@@ -32,6 +32,12 @@ FLAGS = (
 )
 # Optimising again could move or merge the checks.
 _CODEGEN_FLAGS = ("-x", "ir", "-O1", "-Xclang", "-disable-llvm-passes")
+# These take a third of code generation, and gain little between calls to the runtime.
+_SKIPPED_PASSES = (
+    *("-mllvm", "-disable-lsr", "-mllvm", "-disable-cgp", "-mllvm", "-enable-misched=0"),
+    *("-mllvm", "-disable-machine-licm", "-mllvm", "-disable-machine-sink"),
+    *("-mllvm", "-disable-block-placement"),
+)
 
 
 def _precompiled_prelude(arch: str, prelude: str) -> Path:
@@ -57,7 +63,9 @@ def kernel_library(arch: str, name: str, generated: str, header: str) -> Path:
         tree = toolchain.clang(arch, *flags, "-fsyntax-only", "-Xclang", "-ast-dump", text=text)
         lints.check(tree)
         ir = toolchain.clang(arch, *flags, "-S", "-emit-llvm", "-o", "-", text=text)
-        toolchain.build_library(arch, *_CODEGEN_FLAGS, text=instrument(ir), path=path)
+        toolchain.build_library(
+            arch, *_CODEGEN_FLAGS, *_SKIPPED_PASSES, text=instrument(ir), path=path
+        )
 
     return toolchain.cached(arch, unit, ".so", build)
 
