@@ -59,4 +59,8 @@ def backend(request, monkeypatch, tmp_path_factory):
         return "auto"
     if request.param == "metal":
         request.getfixturevalue("emulator")
+        if not HAS_GPU:
+            # The check would compile kernels that the test never calls. "mac-auto" runs it on these
+            # models, and test_kernels.py on every scheme and type.
+            monkeypatch.setattr(check, "has_passed", lambda variant: True)
     return request.param
