@@ -9,7 +9,7 @@ from mlxq.distributed.link import Link
 from mlxq.distributed.loading import Share
 from mlxq.distributed.work import CACHE_METHODS, CacheAt, Call, Later, Work
 from mlxq.engine import prefixes
-from mlxq.runtime.caches import quantizing
+from mlxq.runtime.caches import layers, quantizing
 from mlxq.runtime.memory import generation_limits
 from mlxq.runtime.options import Options
 
@@ -65,7 +65,7 @@ class Follower:
         if action == "free":
             del self._sets[number]
         elif action == "trim":
-            for cache in prefixes.layers(self._sets[number]):
+            for cache in layers(self._sets[number]):
                 cache.trim(detail)
         elif detail is None:
             caches = upstream.make_prompt_cache(self._model)
