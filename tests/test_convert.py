@@ -15,10 +15,12 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.rope_utils import Llama3RoPE
 
 import mlxq
 from mlxq.cli import main
 from mlxq.conversion import entries, rehearsal
+from mlxq.conversion.rope import with_rope_formula
 from mlxq.model import reading
 from mlxq.writers import shards
 from support.folders import (
@@ -29,8 +31,13 @@ from support.folders import (
     model_of,
     relative_error,
 )
+from support.models import IDS, float_model, oracle_logits, write_model
 from support.tools import ROOT
 from test_architectures import TOKENS, Case
+from test_exl3_architectures import sliced_case
+from test_gguf import converted as gguf_file
+from test_gptq import GPTQ, packed_model
+from test_paddle import LAYER, paddle_model
 
 pytestmark = pytest.mark.filterwarnings("default::mlxq.errors.MlxqWarning")
 
@@ -142,6 +149,8 @@ def test_the_reported_error_is_the_true_one(name, arguments, how, output):
     [
         ("exl3-llama-3inst-padded", "trellis"),
         ("gptq-act-order", "act-order"),
+        ("bnb-nf4-double", "nf4 codes"),
+        ("ct-nvfp4", "second scale"),
         ("paddle-llama-per-tensor", "not powers of two"),
         ("paddle-llama-int8-per-channel", "smoothed"),
     ],
@@ -161,6 +170,91 @@ def test_tokenizers_that_transformers_misreads_are_rewritten(name, output):
     prompts = [t.apply_chat_template(chat, add_generation_prompt=True) for t in (stock, ours)]
     assert prompts[0] == prompts[1]
     assert stock.eos_token_ids == ours.eos_token_ids
+
+
+def test_k_quants_are_moved_where_their_groups_allow(output):
+    name = "gguf-llama-q4-k-m"
+    assert "6-bit codes in groups of 16 in lm_head and 2 more" in refusal(model_of(name), output)
+    report = convert(model_of(name), output, "--requantize=8", "--dtype=float32")
+    assert (report["moved"]["count"], report["requantized"]["count"]) == (13, 3)
+    assert report["differences"] == []
+    assert stock_errors(output, name).max() < 2e-2
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+def test_mlx_float_modes_come_back_unchanged(mode, output, tmp_path):
+    source = write_model(tmp_path / "float", *float_model("mixtral"))
+    mlx_lm.convert(str(source), str(tmp_path / mode), True, q_mode=mode)
+    assert convert(tmp_path / mode, output)["moved"]["modes"][0]["mode"] == mode
+    before, after = (mx.load(str(f / "model.safetensors")) for f in (tmp_path / mode, output))
+    assert before.keys() == after.keys()
+    assert all(mx.array_equal(before[name], after[name]) for name in before)
+    assert mlx_lm.load(str(output))[0].lm_head.mode == mode
+
+
+def assert_stock_runs_like(output, config, weights):
+    expected = oracle_logits(output.parents[1] / "oracle", config, weights)
+    assert relative_error(logits(mlx_lm.load(str(output))[0], IDS), expected) < 1e-4
+
+
+def test_experts_of_different_bits_and_groups_share_one_mode(output, tmp_path):
+    config, tensors, decoded = packed_model(
+        "mixtral", lambda name: {"bits": 8, "group": 64} if "experts.1." in name else {"bits": 3}
+    )
+    source = write_model(tmp_path / "model", config | {"quantization_config": GPTQ}, tensors)
+    modes = convert(source, output, "--dtype=float32")["moved"]["modes"]
+    assert {"mode": "affine", "bits": 8, "group_size": 32, "count": 3} in modes
+    assert_stock_runs_like(output, config, decoded)
+
+
+def test_a_shift_of_the_inputs_becomes_a_bias(output, tmp_path):
+    def shift(tensors, scales, floats):
+        offset = tensors[f"{LAYER}mlp.down_proj.shift_bias"] = np.full(256, 0.25, np.float32)
+        floats[f"{LAYER}mlp.down_proj.bias"] = floats[f"{LAYER}mlp.down_proj.weight"] @ offset
+        for name in ("gate_proj", "up_proj"):
+            floats[f"{LAYER}mlp.{name}.bias"] = np.zeros(256, np.float32)
+
+    source, config, floats = paddle_model(tmp_path, "llama", "int8", shift)
+    convert(source, output, "--dtype=float32", "--dequantize")
+    assert_stock_runs_like(output, config | {"mlp_bias": True}, floats)
+
+
+def test_slices_are_joined(output, tmp_path):
+    case, _ = sliced_case(tmp_path)
+    expected = logits(case.load(), TOKENS[:5])
+    convert(case.folder, output, "--dtype=float32", "--dequantize")
+    assert relative_error(logits(mlx_lm.load(str(output))[0], TOKENS[:5]), expected) < 1e-4
+
+
+def test_a_uniform_grid_survives_bfloat16(output):
+    """Rounding its biases as they are would cost 1e-2."""
+    convert(model_of("uniform-llama"), output)
+    assert weight_error(output, "uniform-llama") < 6e-3
+
+
+def test_a_gguf_file_with_rope_factors(output, tmp_path):
+    path, expected = gguf_file("llama-llama3", tmp_path)
+    assert convert(path, output, "--dtype=float32")["differences"] == []
+    found = logits(mlx_lm.load(str(output))[0], TOKENS)[-len(expected) :]
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("factor", "high", "length"), [(32, 4, 8192), (16, 1.1, 8192), (4, 9, 999)]
+)
+def test_llama_3s_formula_is_recovered(factor, high, length):
+    def periods(scaling):
+        return np.array(Llama3RoPE(64, base=5e5, scaling_config=scaling)._freqs)
+
+    stated = {
+        "factor": factor,
+        "high_freq_factor": high,
+        "original_max_position_embeddings": length,
+    }
+    factors = (periods(stated) / periods({"factor": 1})).tolist()
+    config = with_rope_formula({"rope_theta": 5e5, "rope_scaling": {"period_factors": factors}})
+    assert "period_factors" not in config["rope_scaling"]
+    assert periods(config["rope_scaling"]) == pytest.approx(periods(stated), 1e-5)
 
 
 def converted_case(name, output):

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from mlxq import upstream
 from mlxq.conversion.entries import Entry
+from mlxq.conversion.rope import with_rope_formula
 from mlxq.model.config import SLIDING, Config
 
 # They would have a loader look for the source's format.
@@ -58,7 +59,7 @@ def _cleaned(config: Config, dtype: str) -> Config:
     config = {key: value for key, value in config.items() if key not in (*_FORMAT_KEYS, SLIDING)}
     if isinstance(nested := config.get("text_config"), dict):
         config["text_config"] = _cleaned(nested, dtype)
-    return config | {key: dtype for key in _TYPE_KEYS if key in config}
+    return with_rope_formula(config) | {key: dtype for key in _TYPE_KEYS if key in config}
 
 
 def _reading(config: Config) -> object:

@@ -99,7 +99,7 @@ def _without_extra_head(plan: Plan, config: Config) -> list[str]:
         return []
     if False in (part.get("tie_word_embeddings") for part in (config, text_config(config))):
         raise Rejected("always takes the embedding as this architecture's head, and it has its own")
-    return ["takes the embedding as the head, so the quantized copy of it is left out"]
+    return ["takes the embedding as the head, so the head that is stored is left out"]
 
 
 class _Chooser:
