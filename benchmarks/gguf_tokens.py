@@ -53,7 +53,10 @@ def agrees(path: Path, llama_python: str) -> bool:
         return True
     texts = texts_for(sorted(tokenizer.get_added_vocab()))
     command = [llama_python, "-c", _LLAMA_CPP, str(path)]
-    theirs = json.loads(subprocess.check_output(command, input=json.dumps(texts).encode()))
+    done = subprocess.run(command, input=json.dumps(texts), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    theirs = json.loads(done.stdout)
     wrong = [text for text, ids in zip(texts, theirs, strict=True) if tokenizer.encode(text) != ids]
     tokens = sum(map(len, theirs))
     print(
