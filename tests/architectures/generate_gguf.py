@@ -48,6 +48,12 @@ QWEN35 = NARROW | {
     "options": ["--no-mtp"],
 }
 
+
+def with_tower(**vision):
+    text = SMALLER | {"intermediate_size": 16, "rope": {"mrope_section": [2, 1, 1]}}
+    return {"text_config": text, "vision_config": vision}
+
+
 # By "<model_type>[-variant]": settings, and under "options" those of the converter.
 CASES = {
     "llama-llama3": {"rope": LLAMA3, "head_dim": 16, **TIED},
@@ -88,6 +94,14 @@ CASES = {
     "qwen3_5_text": QWEN35,
     "qwen3_5_moe_text": QWEN35 | {"options": ["--fuse-gate-up-exps", "--no-mtp"]},
     "seed_oss": {},
+    "cohere": NARROW | {"use_qk_norm": True},
+    "cohere2": NARROW | {"num_hidden_layers": 4, "head_dim": 4, "rotary_pct": 1.0},
+    "glm4_moe": NARROW | {"use_qk_norm": True, "routed_scaling_factor": 2.5, "num_mtp_layers": 0},
+    "phi": NARROW | {"intermediate_size": 64, "num_key_value_heads": 4},
+    "starcoder2": NARROW | {"sliding_window": None},
+    "qwen2_vl": with_tower(embed_dim=32),
+    "qwen3_vl": with_tower(),
+    "qwen3_vl_moe": with_tower(),
     "gpt_oss": {"rope": YARN, "intermediate_size": 16},
 }
 
@@ -109,13 +123,20 @@ def write_model(name, settings, folder):
     weights = {key: coarse(values) for key, values in random_weights(shapes).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     # Gemma 3's converter counts the tokens.
-    counted = {"model": {"vocab": list(range(config.vocab_size))}, "added_tokens": []}
+    counted = {
+        "model": {"vocab": list(range(config.get_text_config().vocab_size))},
+        "added_tokens": [],
+    }
     (folder / "tokenizer.json").write_text(json.dumps(counted))
     model = model_class(config).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
-        return model(torch.tensor([TOKENS]), use_cache=False).logits[0, -KEPT_POSITIONS:].numpy()
+        logits = model(torch.tensor([TOKENS]), use_cache=False).logits[0, -KEPT_POSITIONS:].numpy()
+    if model_type == "qwen3_vl_moe":  # the converter expects the published models' layout
+        weights |= {k: v.swapaxes(1, 2).copy() for k, v in weights.items() if ".experts." in k}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return logits
 
 
 def write_vocabulary(self):

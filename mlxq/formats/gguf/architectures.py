@@ -52,6 +52,10 @@ _GLM4_NAMES = {
     "post_ffw_norm": "post_mlp_layernorm",
     "ffn_norm": "post_attention_layernorm",
 }
+_GLM4_MOE_NAMES = {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    **{f"ffn_{name}_shexp": f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")},
+}
 _GPT_OSS_NAMES = {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
 _LFM2_NAMES = {
     "token_embd_norm": "model.embedding_norm",
@@ -65,6 +69,13 @@ _LFM2_NAMES = {
     "ffn_up": "feed_forward.w3",
     **{f"shortconv.{name}": f"conv.{name}" for name in ("conv", "in_proj", "out_proj")},
 }
+_PHI2_NAMES = {
+    "output_norm": "model.final_layernorm",
+    "attn_output": "self_attn.dense",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+_STARCODER2_NAMES = {"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
 _QWEN35_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -79,6 +90,8 @@ _QWEN35_NAMES = {
     "ssm_out": "linear_attn.out_proj",
 }
 ARCHITECTURES = {
+    "cohere2": Architecture("cohere2", extras.cohere2),
+    "command-r": Architecture("cohere", extras.command_r),
     "ernie4_5": Architecture("ernie4_5", extras.ernie4_5),
     "exaone4": Architecture("exaone4", extras.exaone4),
     "gemma": Architecture("gemma", extras.gemma, changes.norms_plus_one),
@@ -86,6 +99,7 @@ ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", extras.gemma3, changes.norms_plus_one),
     "gemma4": Architecture("gemma4_text", extras.gemma4, names=_GEMMA4_NAMES),
     "glm4": Architecture("glm4", extras.glm4, names=_GLM4_NAMES),
+    "glm4moe": Architecture("glm4_moe", extras.glm4_moe, names=_GLM4_MOE_NAMES),
     "gpt-oss": Architecture("gpt_oss", extras.gpt_oss, names=_GPT_OSS_NAMES),
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
@@ -95,6 +109,7 @@ ARCHITECTURES = {
     "mistral3": Architecture("llama", extras.mistral3, changes.interleaved_heads),
     "olmo2": Architecture("olmo2", extras.olmo2),
     "olmoe": Architecture("olmoe", extras.olmoe),
+    "phi2": Architecture("phi", extras.phi2, names=_PHI2_NAMES),
     "phi3": Architecture("phi3", extras.phi3, names={"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Architecture("qwen2"),
     "qwen2moe": Architecture("qwen2_moe", extras.qwen2_moe),
@@ -104,8 +119,13 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         "qwen3_5_moe_text", extras.qwen35, changes.tiled_value_heads, _QWEN35_NAMES
     ),
+    # Text has one position on all of their axes, so without their towers they are the plain models.
+    "qwen2vl": Architecture("qwen2"),
+    "qwen3vl": Architecture("qwen3"),
+    "qwen3vlmoe": Architecture("qwen3_moe", extras.qwen_moe),
     "seed_oss": Architecture("seed_oss", extras.seed_oss),
     "smollm3": Architecture("smollm3", extras.smollm3, changes.interleaved_heads),
+    "starcoder2": Architecture("starcoder2", extras.starcoder2, names=_STARCODER2_NAMES),
 }
 
 

@@ -6,6 +6,8 @@ Where a header is silent, the value is the one that llama.cpp assumes (src/model
 from mlxq.formats.gguf.rope import rotated_size
 from mlxq.formats.gguf.settings import Config, Settings
 
+_SIGMOID = 2
+
 
 def _experts(settings: Settings, key: str = "num_local_experts") -> Config:
     return {
@@ -144,6 +146,50 @@ def glm4(settings: Settings, config: Config) -> Config:
     if settings.raw("rope.dimension_sections"):  # GLM-4V, whose rows the converter reorders
         raise settings.unsupported("rope.dimension_sections")
     return {"partial_rotary_factor": rotated_size(settings, config) / config["head_dim"]}
+
+
+def glm4_moe(settings: Settings, config: Config) -> Config:
+    if settings.get("expert_gating_func", _SIGMOID) != _SIGMOID:
+        raise settings.unsupported("expert_gating_func")
+    return _experts(settings, "n_routed_experts") | {
+        "partial_rotary_factor": rotated_size(settings, config) / config["head_dim"],
+        "moe_intermediate_size": settings.count("expert_feed_forward_length"),
+        "n_shared_experts": settings.get("expert_shared_count", 0) or None,
+        "first_k_dense_replace": settings.get("leading_dense_block_count", 0),
+        "n_group": settings.count("expert_group_count", 1),
+        "topk_group": settings.count("expert_group_used_count", 1),
+        "routed_scaling_factor": settings.get("expert_weights_scale", 0.0) or 1.0,
+        "norm_topk_prob": settings.get("expert_weights_norm", False),
+        "use_qk_norm": settings.has_tensor(".attn_q_norm.weight"),
+    }
+
+
+def _layer_norm_epsilon(settings: Settings) -> float:
+    return settings.get("attention.layer_norm_epsilon", 1e-5)
+
+
+def command_r(settings: Settings, config: Config) -> Config:
+    return {
+        "layer_norm_eps": _layer_norm_epsilon(settings),
+        "logit_scale": settings.get("logit_scale", 0.0) or 1.0,
+        "use_qk_norm": settings.has_tensor(".attn_q_norm.weight"),
+    }
+
+
+def cohere2(settings: Settings, config: Config) -> Config:
+    return command_r(settings, config) | _windows(settings, config, 4)
+
+
+def phi2(settings: Settings, config: Config) -> Config:
+    return {
+        "layer_norm_eps": _layer_norm_epsilon(settings),
+        "partial_rotary_factor": rotated_size(settings, config) / config["head_dim"],
+        "hidden_act": "gelu_new",
+    }
+
+
+def starcoder2(settings: Settings, config: Config) -> Config:
+    return {"norm_epsilon": _layer_norm_epsilon(settings), "hidden_act": "gelu_pytorch_tanh"}
 
 
 def ernie4_5(settings: Settings, config: Config) -> Config:
