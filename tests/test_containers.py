@@ -90,7 +90,7 @@ def test_a_folder_that_cannot_load_says_why(folder, damage, cause):
 
 @pytest.mark.parametrize("changes", [{"rms_norm_eps": 1}, {"use_cache": "yes"}])
 def test_the_tokenizer_loads_whatever_transformers_thinks_of_the_config(tmp_path, changes):
-    folder = copy_of("jq4-llama-i8", tmp_path)
+    folder = copy_of("autoround-llama-2-3bit", tmp_path)
     text = "The capital of France"
     expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     edit_json(folder / "config.json", **changes)

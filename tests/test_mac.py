@@ -1,6 +1,7 @@
 """What a Mac needs and Linux does not show, with the device faked."""
 
 import threading
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +15,8 @@ from mlxq.backends.metal.backend import MetalBackend
 from mlxq.backends.metal.builtin import QuantizedProduct
 from mlxq.backends.metal.chunked import ChunkedProduct
 from mlxq.errors import BackendError, InsufficientMemoryError
+from mlxq.schemes.codebook import E2M1
+from mlxq.schemes.scaling import ScaleKind
 from support import weights
 from support.folders import BF16, SUPPORTED, assert_same_logits, model_of
 from support.tools import HAS_GPU
@@ -75,6 +78,21 @@ def test_mlx_kernels_are_chosen_only_where_they_are_exact(mac, options, dtype, e
     weights.check_experts(backend.prepare(case.weight, Use.EXPERTS), case, dtype, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (partial(weights.codebook, E2M1, 32, 256, 32, ScaleKind.E8M0), QuantizedProduct),
+        (partial(weights.small_float, 32, 256, 32, ScaleKind.E8M0), QuantizedProduct),
+        (partial(weights.codebook, E2M1, 32, 256, 16, ScaleKind.E4M3), ChunkedProduct),
+    ],
+    ids=["mxfp4", "mxfp8", "nvfp4 with a global scale"],
+)
+def test_mlx_float_modes_run_on_its_kernels(mac, make, expected):
+    backend = MetalBackend(mx.float32, automatic=True)
+    assert type(backend.prepare(make().weight, Use.LINEAR)) is expected
+    weights.check_everything(backend, make, lookups=False)
+
+
 def test_the_metal_backend_always_uses_our_kernels(mac, dispatches):
     """Each of the two layers has four products: q/k/v, o, gate/up and down."""
     for backend, count in (("metal", 8), ("auto", 0)):
@@ -106,7 +124,7 @@ def test_a_faulty_kernel_warns_once_and_falls_back(mac, monkeypatch, old, new, s
 def test_a_pass_is_remembered_for_that_chip_and_source(mac, dispatches, monkeypatch):
     def checks_run():
         dispatches.clear()
-        mlxq.load(model_of("jq4-granite"))
+        mlxq.load(model_of("uniform-llama"))
         return len(dispatches)
 
     assert checks_run() and not checks_run()
