@@ -1,7 +1,8 @@
 """mlxq, native llama.cpp and mlx-lm in turn, on 2 threads: medians, and ratios within the run.
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python
-    pip install gguf matplotlib
+    pip install matplotlib
+    python benchmarks/gguf_models.py ...
     python benchmarks/compare.py --plot docs/performance.png
 
 Every measurement is a fresh process. llama.cpp runs with and without flash attention, and the
@@ -16,20 +17,28 @@ from pathlib import Path
 
 import gguf_copy
 from mlxq.checkpoint.hub import locate
-from models import LARGE, SMALL, exl3_shapes_of, made_once, mlx_affine, written_as
+from models import LARGE, SMALL, exl3_shapes_of, made_once, mlx_affine, nf4_shapes_of, written_as
 from workers import Figures, measure
 
 RATES = ("decode", "prefill")
+SAME_FILE, MLX_LM, OUR_4_BITS = "same file", "mlx-lm", "mlxq, 4 bits"
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
     ours: Callable[[], Path]
-    peer: str  # a GGUF type, or "mlx-lm" on our own files
+    peer: str  # a GGUF type, or one of the three above
     model: str = LARGE
     prompt: int = 256
     rounds: int = 3
+
+
+def real_gguf(kind: str) -> Path:
+    def missing(path: Path) -> None:
+        raise SystemExit(f"{path} is missing. Make it with benchmarks/gguf_models.py.")
+
+    return made_once(f"{LARGE}-{kind}.gguf", missing)
 
 
 ROWS = {
@@ -37,11 +46,14 @@ ROWS = {
     "8bit": Row("1.7B, 8 bits", lambda: mlx_affine(LARGE, 8), "Q8_0"),
     "fp8": Row("1.7B, FP8", lambda: written_as(LARGE, "paddle-fp8"), "Q8_0"),
     "exl3": Row("1.7B, EXL3 4 bits", lambda: exl3_shapes_of(LARGE), "Q4_0"),
+    "q4_k_m": Row("1.7B, GGUF Q4_K_M", lambda: real_gguf("Q4_K_M"), SAME_FILE, rounds=5),
+    "q8_0": Row("1.7B, GGUF Q8_0", lambda: real_gguf("Q8_0"), SAME_FILE),
+    "nf4": Row("1.7B, NF4", lambda: nf4_shapes_of(LARGE), OUR_4_BITS),
     "small": Row("135M, 4 bits", lambda: mlx_affine(SMALL, 4), "Q4_0", SMALL),
     "deep": Row(
         "1.7B, 4 bits, 2,560 tokens", lambda: mlx_affine(LARGE, 4), "Q4_0", prompt=2560, rounds=1
     ),
-    "mlx-lm": Row("1.7B, 4 bits, 4 tokens", lambda: mlx_affine(LARGE, 4), "mlx-lm", prompt=4),
+    "mlx-lm": Row("1.7B, 4 bits, 4 tokens", lambda: mlx_affine(LARGE, 4), MLX_LM, prompt=4),
 }
 
 
@@ -51,11 +63,19 @@ def run_row(row: Row, rounds: int, llama_python: str) -> tuple[Figures, Figures]
     runs: dict[str, Callable[[], Figures]] = {
         "ours": lambda: measure("mlxq", folder, row.prompt, 32)
     }
-    if row.peer == "mlx-lm":  # at seconds a token
+    if row.peer == MLX_LM:  # at seconds a token
         runs["peer"] = lambda: measure("mlx-lm", folder, row.prompt, 3)
+    elif row.peer == OUR_4_BITS:
+        runs["peer"] = lambda: measure("mlxq", mlx_affine(row.model, 4), row.prompt, 32)
     else:
-        name = f"{row.model}-{row.peer}.gguf"
-        file = made_once(name, lambda path: gguf_copy.main(locate(row.model), path, row.peer))
+        file = (
+            folder
+            if row.peer == SAME_FILE
+            else made_once(
+                f"{row.model}-{row.peer}.gguf",
+                lambda path: gguf_copy.main(locate(row.model), path, row.peer),
+            )
+        )
         runs["plain"] = lambda: measure("llama.cpp", file, row.prompt, 32, "plain", llama_python)
         runs["flash"] = lambda: measure("llama.cpp", file, row.prompt, 32, "flash", llama_python)
     results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
@@ -90,7 +110,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, help="by default 7 for 4bit, 1 for deep, else 3")
+    parser.add_argument("--rounds", type=int, help="by default from 1 to 7, by row")
     parser.add_argument("--llama-python", default="", help="the Python that has llama-cpp-python")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
@@ -101,7 +121,7 @@ def main() -> None:
         ours, peer = run_row(row, arguments.rounds or row.rounds, arguments.llama_python)
         cells = [f"{ours[r]:.4g} | {peer[r]:.4g} | **{ours[r] / peer[r]:.2f}**" for r in RATES]
         print(f"| {row.title} | {row.peer} | {' | '.join(cells)} |", flush=True)
-        if row.peer != "mlx-lm":
+        if row.peer not in (MLX_LM, OUR_4_BITS):
             ratios[row.title] = {rate: ours[rate] / peer[rate] for rate in RATES}
     if arguments.plot:
         plot(ratios, arguments.plot)

@@ -2,7 +2,7 @@
 
     python benchmarks/gguf_copy.py FOLDER OUTPUT Q4_0|Q8_0
 
-It has no tokenizer: the benchmarks give token ids. It needs the `gguf` package.
+It has no tokenizer: the benchmarks give token ids.
 """
 
 import json

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import ml_dtypes
@@ -73,6 +74,19 @@ class RandomModel:
         self.shards.add(f"{module}.svh", _RNG.choice([-1, 1], rows).astype(np.float16))
         self.shards.add(f"{module}.{codebook}", multiplier.view(np.int32))
 
+    def nf4(self, module: str, rows: int, columns: int) -> None:
+        """Blocks of 64, doubly quantized. The table is a normal distribution's quantiles."""
+        blocks, name = rows * columns // 64, f"{module}.weight"
+        table = np.array([NormalDist().inv_cdf(p) for p in np.linspace(0.03, 0.97, 16)], np.float32)
+        state = {"shape": [rows, columns], "blocksize": 64, "nested_blocksize": 256}
+        text = json.dumps(state | {"nested_offset": 2 / columns**0.5}).encode()
+        self.shards.add(name, _words(np.uint8, rows * columns // 2, 1))
+        self.shards.add(f"{name}.quant_state.bitsandbytes__nf4", np.frombuffer(text, np.uint8))
+        self.shards.add(f"{name}.quant_map", table / table[-1])
+        self.shards.add(f"{name}.absmax", _words(np.uint8, blocks))
+        self.shards.add(f"{name}.nested_absmax", np.full(-(-blocks // 256), 0.01, np.float32))
+        self.shards.add(f"{name}.nested_quant_map", np.linspace(-1, 1, 256, dtype=np.float32))
+
 
 def random_model(name: str, config: dict[str, Any], fill: Callable[[RandomModel], None]) -> Path:
     def make(path: Path) -> None:
@@ -87,25 +101,45 @@ def random_model(name: str, config: dict[str, Any], fill: Callable[[RandomModel]
 def exl3_shapes_of(model: str) -> Path:
     """A Llama's shapes at 4 bits with a 6-bit head, in the codebook that ExLlamaV3 now writes."""
     config = json.loads((locate(model) / "config.json").read_text())
+
+    def fill(random: RandomModel) -> None:
+        random.trellis("lm_head", config["vocab_size"], config["hidden_size"], 96, "mul1")
+        for name, shape in _llama_linears(random, config):
+            random.trellis(name, *shape, 64, "mul1")
+
+    labelled = config | {"quantization_config": {"quant_method": "exl3"}}
+    return random_model(f"{model}-exl3-shapes", labelled, fill)
+
+
+def nf4_shapes_of(model: str) -> Path:
+    """A Llama's shapes as bitsandbytes stores them, with the tied head left in bfloat16."""
+    config = json.loads((locate(model) / "config.json").read_text())
+
+    def fill(random: RandomModel) -> None:
+        for name, shape in _llama_linears(random, config):
+            random.nf4(name, *shape)
+
+    labelled = config | {"quantization_config": {"quant_method": "bitsandbytes"}}
+    return random_model(f"{model}-nf4-shapes", labelled, fill)
+
+
+def _llama_linears(
+    random: RandomModel, config: dict[str, Any]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Writes the embedding and norms, and yields the name and shape of each linear layer."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
     shapes = {"self_attn.q_proj": (hidden, hidden), "self_attn.o_proj": (hidden, hidden)}
     shapes |= {"self_attn.k_proj": (keys, hidden), "self_attn.v_proj": (keys, hidden)}
     shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
     shapes |= {"mlp.down_proj": (hidden, inner)}
-
-    def fill(random: RandomModel) -> None:
-        random.floats("model.embed_tokens.weight", config["vocab_size"], hidden, size=1)
-        random.floats("model.norm.weight", hidden, mean=1)
-        random.trellis("lm_head", config["vocab_size"], hidden, 96, "mul1")
-        for layer in range(config["num_hidden_layers"]):
-            for norm in ("input_layernorm", "post_attention_layernorm"):
-                random.floats(f"model.layers.{layer}.{norm}.weight", hidden, mean=1)
-            for name, shape in shapes.items():
-                random.trellis(f"model.layers.{layer}.{name}", *shape, 64, "mul1")
-
-    labelled = config | {"quantization_config": {"quant_method": "exl3"}}
-    return random_model(f"{model}-exl3-shapes", labelled, fill)
+    random.floats("model.embed_tokens.weight", config["vocab_size"], hidden, size=1)
+    random.floats("model.norm.weight", hidden, mean=1)
+    for layer in range(config["num_hidden_layers"]):
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            random.floats(f"model.layers.{layer}.{norm}.weight", hidden, mean=1)
+        for name, shape in shapes.items():
+            yield f"model.layers.{layer}.{name}", shape
 
 
 def _words(dtype: Any, *shape: int) -> HostArray:
