@@ -19,7 +19,7 @@ from support import models
 from support.folders import model_of
 from support.tools import HAS_GPU
 
-WIDTH, BUFFER_BYTES = 128, 1 << 14
+WIDTH, BUFFER_BYTES = 256, 1 << 14
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_faulty_kernel_is_reported_beside_the_others(bench, mac, monkeypatch):
         return None if hasattr(weight.encoding, "bits") else "it was wrong"
 
     monkeypatch.setattr("mlxq.backends.metal.check.find_fault", find_fault)
-    baseline, faulty = json.loads(bench("--kernels", "--scheme", "e4", "--json").stdout)["kernels"]
+    baseline, faulty = json.loads(bench("--kernels", "--scheme", "nv", "--json").stdout)["kernels"]
     assert baseline["ratio"] == 1 and "it was wrong" in faulty["error"]
 
 

@@ -10,8 +10,6 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlxq
 from support.folders import SUPPORTED, expected_of, logits, model_of, relative_error
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* has weights in IQ3_S, which")
-
 
 @pytest.mark.parametrize("name", SUPPORTED)
 def test_float32(name, backend):

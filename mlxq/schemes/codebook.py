@@ -6,7 +6,7 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
@@ -22,7 +22,7 @@ E2M1 = (*_MAGNITUDES, *(-value for value in _MAGNITUDES))
 
 @dataclass(frozen=True)
 class Codebook(Encoding):
-    name: str
+    name: str = field(compare=False)
     table: tuple[float, ...]  # finite
     scaling: Scaling
 

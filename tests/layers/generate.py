@@ -94,9 +94,11 @@ def bitsandbytes():
             quant_type=kind,
             quant_storage=storage,
         )
-        expected[name] = bnb.dequantize_4bit(codes, state)
         tensors[f"{name}.weight"] = codes
         tensors |= {f"{name}.weight.{k}": v for k, v in state.as_dict(packed=True).items()}
+        # As one row, because its AVX-512 decoder is wrong where blocks cross rows.
+        state.shape = torch.Size((1, (ROWS + 1) * columns))
+        expected[name] = bnb.dequantize_4bit(codes, state).reshape(-1, columns)
     return {"quant_method": "bitsandbytes"}, tensors, expected
 
 
