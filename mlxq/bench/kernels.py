@@ -93,4 +93,5 @@ def _measure(
 def _builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct:
     assert isinstance(weight.encoding, Affine)
     factors = {name: weight.arrays[name].astype(dtype) for name in ("scales", "biases")}
-    return QuantizedProduct(replace(weight, arrays=weight.arrays | factors), weight.encoding)
+    typed = replace(weight, arrays=weight.arrays | factors)
+    return QuantizedProduct(typed, "affine", weight.encoding.bits, weight.encoding.group)
