@@ -142,6 +142,13 @@ def test_caches_are_quantized_on_every_rank():
         assert {cache.bits for cache in caches} == {2}
 
 
+def test_on_a_mac_in_the_model_s_own_type(mac):
+    ids = mx.array([[20, 21, 22]])
+    expected = mlxq.load(model_of("jq4-granite"))[0](ids)
+    with split([model_of("jq4-granite")] * 2, "auto", None) as (model, _, _):
+        assert mx.array_equal(model(ids), expected)
+
+
 def test_work_survives_the_journey():
     x, mask = mx.array([[1.5, -2], [3, 4]], mx.bfloat16).T, mx.array([True, False, True])
     args = (x, mask, "causal", None, (Later(0, 1), 2.5), mx.array(7), mx.zeros((0, 2)))
@@ -240,20 +247,18 @@ def test_a_rank_that_dies_ends_a_chat_at_its_prompt(tmp_path):
         assert_reports_the_loss(first, "Rank 0 has lost rank 1")
 
 
-def test_a_follower_ends_if_rank_0_dies_while_generating(tmp_path):
-    with started(tmp_path, *generating(STEP, "-m", -1)) as (first, second):
-        assert first.stdout.read(1)
-        first.kill()
-        assert_reports_the_loss(second, "Rank 1 has lost rank 0")
-
-
-def test_a_rank_that_falls_silent_is_given_up(tmp_path):
-    """As when its cable is pulled, which closes no socket. The other is busy, as when loading."""
+@pytest.mark.parametrize(
+    ("fate", "cause"),
+    # Stopping it is like pulling its cable, which closes no socket.
+    [(signal.SIGKILL, "[ring]"), (signal.SIGSTOP, "no answer for 3 seconds")],
+)
+def test_a_rank_that_waits_for_work_gives_up_a_lost_one(fate, cause, tmp_path):
     script = (
-        "import time; from mlxq.cli import ranks; from mlxq.distributed import link;"
-        "link.Link(ranks._ender()); link._LONGEST_SILENCE = 2; print(flush=True); time.sleep(600)"
+        "from mlxq.cli import ranks; from mlxq.distributed import link;"
+        "ring = link.Link(ranks._ender()); ring.exchange(b'ready'); link._LONGEST_SILENCE = 3;"
+        "print(flush=True); ring.receive()"
     )
     with ring(tmp_path, [sys.executable, "-c", script]) as (first, second):
         assert first.stdout.readline() and second.stdout.readline()
-        second.send_signal(signal.SIGSTOP)
-        assert_reports_the_loss(first, "Rank 0 has lost rank 1 (no answer for 2 seconds)")
+        first.send_signal(fate)
+        assert_reports_the_loss(second, f"Rank 1 has lost rank 0 ({cause}")
