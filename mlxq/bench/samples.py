@@ -64,9 +64,8 @@ def _super_blocks(bits: int, width: int) -> Matrix:
     encoding = SuperBlocks(bits)
     # Floors that put the middle code at zero, as trained weights have it.
     steps, floor_scale = 0x1111 if bits == 2 else 0x0101, (2**bits - 1) / 2
-    scales = _signs(width, width // SUPER_BLOCK, 1) * np.float16(
-        [1, floor_scale][: 1 + encoding.has_floors]
-    )
+    sizes = np.array([1, floor_scale][: 1 + encoding.has_floors], np.float16)
+    scales = _signs(width, width // SUPER_BLOCK, 1) * sizes
     arrays = {"codes": _words(width, bits), "scales": scales.reshape(width, -1)}
     return Matrix(
         encoding, width, arrays | {"steps": np.full((width, width // 32), steps, np.uint16)}
