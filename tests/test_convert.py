@@ -14,6 +14,7 @@ import mlx_lm
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from mlx_lm.models.activations import swiglu
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.rope_utils import Llama3RoPE
 
@@ -300,6 +301,16 @@ def test_weights_that_mlx_lm_would_drop_are_refused(name, cause, output):
     case = Case(name, output.parents[1])
     case.save()
     assert cause in refusal(case.folder, output)
+
+
+def test_a_layer_whose_weight_is_used_directly_is_written_as_floats(output, monkeypatch):
+    def call(self, x):
+        return self.down_proj(swiglu(self.gate_proj(x), x @ self.up_proj.weight.T))
+
+    monkeypatch.setattr("mlx_lm.models.qwen2.MLP.__call__", call)
+    report = convert(model_of("awq-qwen2"), output)
+    assert (report["moved"]["count"], report["dequantized"]["count"]) == (12, 2)
+    assert stock_errors(output, "awq-qwen2").max() < 1e-2
 
 
 def test_a_sanitize_that_acts_twice_is_caught(monkeypatch):
