@@ -8,6 +8,7 @@
 Upstream: functional.py and _ops.py in bitsandbytes 0.50.2.
 """
 
+import contextlib
 import json
 import math
 from dataclasses import dataclass, replace
@@ -180,10 +181,10 @@ def _read_state(state: Tensor) -> dict[str, Any]:
     def is_size(value: object) -> bool:
         return type(value) is int and 0 < value < 2**31
 
-    try:
-        settings = json.loads(state.read().tobytes()) if state.nbytes < _MOST_STATE_BYTES else None
-    except (ValueError, RecursionError):
-        settings = None
+    settings: Any = None
+    if state.nbytes < _MOST_STATE_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            settings = json.loads(state.read().tobytes())
     match settings:
         case {"shape": [*shape], "blocksize": block} if len(shape) in (2, 3):
             nested = "nested_blocksize" in settings

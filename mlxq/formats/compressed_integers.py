@@ -90,7 +90,7 @@ class _Layer:
         scales, rows = self.scales, self.shape[-2]
         if zeros.dtype == "I8":
             signed = Grid(zeros, scales.matrix_rows, scales.block, scales.groups).read(start, stop)
-            return (signed.astype(np.int16) + 2 ** (self.packing.bits - 1)).astype(np.uint8)
+            return signed.view(np.uint8) + np.uint8(2 ** (self.packing.bits - 1))
         parts, words = [np.empty((0, scales.groups), np.uint8)], zeros.shape[-2]
         for matrix in range(start // rows, -(-stop // rows) if stop > start else 0):
             columns = zeros.read_rows(matrix * words, (matrix + 1) * words).T

@@ -178,7 +178,9 @@ def _read_rows(layer: _Layer, less_one: bool, start: int, stop: int) -> Matrix:
 
 
 def _groups(layer: _Layer) -> HostArray | None:
-    return layer.g_idx and column_groups(layer.g_idx, layer.g_idx.read(), layer.scales.shape[0])
+    if layer.g_idx is None:
+        return None
+    return column_groups(layer.g_idx, layer.g_idx.read(), layer.scales.shape[0])
 
 
 def _whole_codes(words: HostArray, bits: int) -> HostArray:

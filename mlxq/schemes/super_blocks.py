@@ -51,7 +51,7 @@ class SuperBlocks(Encoding):
         data = arrays["steps"].view(mx.uint8).reshape(*blocks, 16, 1)
         scales = arrays["scales"].astype(mx.float32).reshape(*blocks, -1, 1)
         if not self.has_floors:
-            return (scales * data.view(mx.int8) * (codes - 2 ** (self.bits - 1))).flatten(1)
+            return (scales * data.view(mx.int8) * (codes - (1 << self.bits - 1))).flatten(1)
         steps, floors = (
             (data & 0xF, data >> 4) if self.bits == 2 else (data[:, :, 0::2], data[:, :, 1::2])
         )

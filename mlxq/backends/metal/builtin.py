@@ -37,15 +37,20 @@ class QuantizedProduct(Product):
         super().__init__(weight)
         self._options: dict[str, Any] = {"mode": mode, "bits": bits, "group_size": group}
         names = [name for name in ("codes", "scales", "biases") if name in weight.arrays]
-        self._arrays = [weight.arrays[name] for name in names]
-        self._stacks = [array.reshape(weight.experts, weight.rows, -1) for array in self._arrays]
+        self._arrays: list[Any] = [weight.arrays[name] for name in names]
+        self._stacks: list[Any] = [
+            array.reshape(weight.experts, weight.rows, -1) for array in self._arrays
+        ]
         mx.eval(self._stacks)
 
     def multiply(self, x: mx.array) -> mx.array:
         return mx.quantized_matmul(x, *self._arrays, **self._options).astype(x.dtype)
 
     def multiply_experts(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-        options = self._options | {"rhs_indices": indices, "sorted_indices": is_sorted}
+        options: dict[str, Any] = self._options | {
+            "rhs_indices": indices,
+            "sorted_indices": is_sorted,
+        }
         return mx.gather_qmm(x, *self._stacks, **options).astype(x.dtype)
 
     def look_up(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
