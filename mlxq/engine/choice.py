@@ -15,6 +15,7 @@ from mlxq.engine.request import Delta, Logprobs
 from mlxq.model.info import info_of
 from mlxq.runtime.decoding import require_finite
 from mlxq.runtime.grammar import Constraint
+from mlxq.runtime.logprobs import log_softmax
 from mlxq.runtime.sampling import Sampler
 from mlxq.runtime.stops import StopFilter
 from mlxq.upstream import TokenizerWrapper
@@ -95,7 +96,7 @@ class Choice:
             reported, count = self.latest, min(count, raw.size)
             if count:
                 reported = mx.concatenate([reported, mx.argpartition(-raw[0], count - 1)[:count]])
-            draw = draw._replace(reported=reported, logprobs=raw[0, reported] - mx.logsumexp(raw))
+            draw = draw._replace(reported=reported, logprobs=log_softmax(raw)[0, reported])
         self.unread.append(draw)
 
     def read(self) -> Delta:

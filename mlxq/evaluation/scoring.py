@@ -12,11 +12,11 @@ from mlxq.arrays import HostArray
 from mlxq.errors import CheckpointError
 from mlxq.model.info import info_of
 from mlxq.runtime.decoding import PREFILL_STEP, require_finite
+from mlxq.runtime.logprobs import log_softmax, row_sums
 from mlxq.runtime.memory import generation_limits
 
 # Logits held at once for one model: 32 MB in float32.
 _MOST_LOGITS = 1 << 23
-_BLOCK = 256
 
 
 @dataclass
@@ -66,7 +66,7 @@ def _predict(model: nn.Module, cache: list[object], ids: mx.array, tally: Tally)
             f"{info_of(model).name} has no output for the token id {largest}, which its tokenizer "
             "finds in this text. Copy the tokenizer's files from the original model."
         )
-    logs = _normalised(logits)
+    logs = log_softmax(logits)
     surprise = -float(mx.take_along_axis(logs, ids[1:, None], axis=-1).sum())
     require_finite(model, surprise)
     tally.count += ids.size - 1
@@ -77,22 +77,11 @@ def _predict(model: nn.Module, cache: list[object], ids: mx.array, tally: Tally)
 def _compare(reference: mx.array, logs: mx.array, tally: Tally) -> None:
     if reference.shape != logs.shape:  # one has more padding after its vocabulary
         shared = min(reference.shape[-1], logs.shape[-1])
-        reference, logs = _normalised(reference[:, :shared]), _normalised(logs[:, :shared])
+        reference, logs = log_softmax(reference[:, :shared]), log_softmax(logs[:, :shared])
     chances = mx.exp(reference)
     # Some models rule tokens out with minus infinity.
-    divergence = _row_sums(mx.where(chances > 0, chances * (reference - logs), 0)).sum()
+    divergence = row_sums(mx.where(chances > 0, chances * (reference - logs), 0)).sum()
     agreements = (reference.argmax(axis=-1) == logs.argmax(axis=-1)).sum()
     mx.eval(divergence, agreements)
     tally.divergence += float(divergence)
     tally.agreements += int(agreements)
-
-
-def _normalised(logits: mx.array) -> mx.array:
-    logits = logits - logits.max(axis=-1, keepdims=True)
-    return logits - mx.log(_row_sums(mx.exp(logits)))[:, None]
-
-
-def _row_sums(values: mx.array) -> mx.array:
-    """In two stages. Added one by one in float32, a vocabulary's many tiny terms would be lost."""
-    padded = mx.pad(values, [(0, 0), (0, -values.shape[1] % _BLOCK)])
-    return padded.reshape(len(values), -1, _BLOCK).sum(axis=-1).sum(axis=-1)

@@ -27,8 +27,10 @@ _PACKED = "_packed"
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
-    names = checkpoint.tensors
-    return stated_method(checkpoint) == METHOD or any(n.endswith(".weight_packed") for n in names)
+    # Models that it quantized by AWQ or GPTQ are sometimes labelled as those.
+    is_packed = any(name.endswith(".weight_packed") for name in checkpoint.tensors)
+    is_unclaimed = checkpoint.quant_method in ("", "awq", "gptq")
+    return stated_method(checkpoint) == METHOD or (is_packed and is_unclaimed)
 
 
 def _read(checkpoint: Checkpoint) -> Contents:
