@@ -345,3 +345,9 @@ def test_a_gguf_file_is_mapped_by_its_own_types():
     for name, bits in (("Q4_K", 4.5), ("Q6_K", 6.5625)):
         assert groups[name]["count"] == sum(t.tensor_type.name == name for t in tensors)
         assert groups[name]["bits_per_weight"] == bits
+
+
+def test_the_model_is_an_argument_or_an_option():
+    folder = model_of("jq4-granite")
+    assert json.loads(run("--model", folder, "--json").stdout)["format"] == "jq4"
+    assert run().exit_code == run(folder, "--model", folder).exit_code == 2
