@@ -79,7 +79,14 @@ class SuperBlocks {
 KERNEL(arrange) {
   const Tensor* arrays = call.inputs + kFirstSchemeInput;
   const auto nothing = [](void*) {};
-  interleave<uint32_t>(call, arrays[0], nothing);
+  const int64_t blocks = Shape(call).columns / 32;
+  interleave<uint32_t>(call, arrays[0], [&](uint32_t* tile) {
+    for (int64_t b = 0; BITS % 2 && b < blocks; b++) {  // undoes the 1-bit plane's exchange
+      uint32_t* ones = tile + (b * BITS + BITS - 1) * kLanes;
+      const Words words = load<Words>(ones), difference = (words ^ words >> 12) & 0xF0F0u;
+      store(ones, words ^ difference ^ difference << 12);
+    }
+  });
   interleave<uint16_t>(call, arrays[1], nothing);
   interleave<uint16_t>(call, arrays[2], nothing);
 }

@@ -28,7 +28,8 @@ METAL_FUNC Chunk load_chunk(Weight weight, uint row, uint index) {
   const uint twos = planes[(BITS & 4) + second];
 #endif
 #if BITS & 1
-  const uint ones = planes[BITS - 1] >> (4u * second);
+  const uint folded = uint(((const device ushort*)planes)[2u * (BITS - 1) + second]);
+  const uint ones = folded | (folded << 12);
 #endif
   UNROLL for (uint q = 0; q < 4u; q++) {
     uint quad = 0u;

@@ -56,12 +56,9 @@ def test_four_bit_affine_needs_no_more_than_mlx(costs):
 )
 def test_codes_are_read_once_up_to_8_rows_with_no_barrier(costs, scheme):
     weight = costs.sample(scheme)
-    size = weight.arrays["codes"].nbytes
-    if scheme in ("super-block-3", "super-block-5"):  # two neighbouring lanes share one word
-        size += size // weight.encoding.bits
     for rows in (1, 3, 8) if scheme in ("affine-4", "trellis-4-mcg") else (1, 8):
         cost = costs.linear_cost(weight, rows)
-        assert (cost.code_bytes, cost.barriers) == (size, 0)
+        assert (cost.code_bytes, cost.barriers) == (weight.arrays["codes"].nbytes, 0)
 
 
 def test_an_exl3_expert_layer_takes_six_dispatches(costs, emulator):

@@ -3,14 +3,26 @@
 A code's bits are divided into planes 4, 2 and 1 bits wide, lowest bits first. The plane that holds
 bits `low` to `low + width - 1` fills the block's words `low` to `low + width - 1`. Code 4q + b
 lies in byte b of the plane's word `q * width // 8`, at bit `q * width % 8`.
+
+The 1-bit plane then has nibbles 1 and 3 exchanged with 4 and 6. That puts each 16 codes in one half
+of its word, so that a GPU's lane reads only its own.
 """
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlxq.arrays import HostArray
+
+Words = TypeVar("Words", HostArray, mx.array)
+
+
+def _exchanged(words: Words) -> Words:
+    difference = (words ^ words >> 12) & 0xF0F0
+    exchanged: Words = words ^ difference ^ difference << 12
+    return exchanged
 
 
 def _places(bits: int, quad: int) -> Iterator[tuple[int, int, int, int]]:
@@ -28,12 +40,16 @@ def pack(codes: HostArray, bits: int) -> HostArray:
     for quad, values in enumerate(quads):
         for word, shift, mask, low in _places(bits, quad):
             words[word] |= (values >> low & np.uint32(mask)) << shift
+    if bits % 2:
+        words[-1] = _exchanged(words[-1])
     return np.ascontiguousarray(words.T).reshape(len(codes), codes.shape[1] * bits // 32)
 
 
 def unpack_on_device(words: mx.array, bits: int) -> mx.array:
     """`pack` undone, in MLX operations."""
     blocks = words.reshape(words.shape[0], -1, bits)
+    if bits % 2:
+        blocks = mx.concatenate([blocks[..., :-1], _exchanged(blocks[..., -1:])], axis=-1)
     quads = []
     for quad in range(8):
         parts = [
