@@ -182,6 +182,13 @@ def test_k_quants_are_moved_where_their_groups_allow(output):
     assert stock_errors(output, name).max() < 2e-2
 
 
+def test_gguf_types_without_a_kernel_are_not_taken_for_floats(output):
+    source = model_of("gguf-llama-many-types")
+    assert "IQ3_S codes in model.layers.1.mlp.up_proj" in refusal(source, output)
+    convert(source, output, "--requantize=4")
+    assert "model.layers.1.mlp.up_proj.scales" in mx.load(str(output / "model.safetensors"))
+
+
 @pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
 def test_mlx_float_modes_come_back_unchanged(mode, output, tmp_path):
     source = write_model(tmp_path / "float", *float_model("mixtral"))
@@ -334,14 +341,45 @@ def test_a_failure_midway_keeps_the_former_output(value, message, output, tmp_pa
 
 def test_only_a_model_is_replaced_and_only_by_force(output):
     source = model_of("jq4-granite")
-    convert(source, output)
-    (output / "old.txt").touch()
-    assert "--force" in refusal(source, output)
-    assert "holds the model itself" in refusal(output, output, "--force")
-    assert "other than one model's files" in refusal(source, output.parent, "--force")
+    output.mkdir(parents=True)
+    (output / ".DS_Store").touch()
     convert(source, output, "--force")
-    assert not (output / "old.txt").exists()
-    assert list(output.parent.iterdir()) == [output]
+    assert "replace it with --force" in refusal(source, output)
+    assert "holds the model itself" in refusal(output, output, "--force")
+    for spelling in (output.parent, output.parent / "absent" / ".."):
+        assert "other than one model's files (mlx)" in refusal(source, spelling, "--force")
+    for name in ("notes.txt", "train.py", "other.gguf", "adapters.safetensors"):
+        (output / name).touch()
+        assert f"({name})" in refusal(source, output, "--force")
+        (output / name).unlink()
+    (output / "LICENSE").touch()
+    (link := output.with_name("link")).symlink_to(output)
+    convert(source, link, "--force")
+    assert not (output / "LICENSE").exists()
+    assert sorted(output.parent.iterdir()) == [link, output] and link.is_symlink()
+
+
+def test_the_source_is_known_under_another_spelling(output, tmp_path, monkeypatch):
+    """On a Mac, `MODEL` is `model`, and resolving the path does not say so."""
+    convert(model_of("jq4-granite"), output)
+    (alias := output.with_name("MLX")).symlink_to(output)
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: os.path.abspath(path))
+    assert "holds the model itself" in refusal(output, alias, "--force")
+
+
+def test_only_the_models_own_files_are_copied(output, tmp_path):
+    source = copy_of("jq4-granite", tmp_path)
+    for name in ("LICENSE.txt", "flax_model.msgpack", "diary.txt"):
+        (source / name).touch()
+    (source / "generation_config.json").write_text('{"eos_token_id": [[1]]}')
+    convert(source, output)
+    assert {path.name for path in output.glob("*.[mt]*")} == {"LICENSE.txt"}
+    assert mlx_lm.load(str(output))[1].eos_token_ids
+
+
+def test_an_output_path_that_leads_nowhere(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    assert "cannot be written" in run(model_of("jq4-granite"), tmp_path / "loop" / "x").stderr
 
 
 def test_disk_space_is_checked_first(output, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -57,6 +58,7 @@ def convert(
     from mlxq.conversion.text import as_text
 
     mode = Mode(group_size or 64, requantize) if requantize else None
+    folder = Path(os.path.expanduser(output))
     with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built
-        report = convert(model, output.expanduser(), revision, dtype, dequantize, mode, force)
+        report = convert(model, folder, revision, dtype, dequantize, mode, force)
     write_result(json.dumps(report, indent=2) + "\n" if as_json else as_text(report))

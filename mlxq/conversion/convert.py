@@ -91,10 +91,12 @@ def _has_other_modalities(checkpoint: Checkpoint) -> bool:
 
 
 def _require_apart(checkpoint: Checkpoint, output: Path) -> None:
-    target = output.resolve()
+    target = Path(os.path.realpath(output))
     files = {tensor.path for tensor in checkpoint.tensors.values()}
-    places = (place for file in files for place in (file.resolve(), file.parent.resolve()))
-    if os.path.lexists(output) and any(place.is_relative_to(target) for place in places):
+    homes = {home for file in files for home in (file.resolve().parent, file.parent.resolve())}
+    places = {place for home in homes for place in (home, *home.parents)}
+    # Not by their names, since macOS ignores the case of those.
+    if target.exists() and any(map(target.samefile, places)):
         raise OutputError(f"{output} holds the model itself. Choose another output folder.")
 
 

@@ -14,10 +14,8 @@ from mlxq.conversion.rehearsal import Rejected
 from mlxq.errors import brief
 from mlxq.model.config import Config
 from mlxq.upstream import TokenizerWrapper
-from mlxq.writers.output import copy_support_files, write_json
+from mlxq.writers.output import is_companion, write_json
 
-# They describe the source's format.
-_STALE = ("*quant*.json", "*_scales.json", "quant_log.csv", "recipe.yaml")
 _TOKENIZER_FILES = ("*token*.json", "*.model", "vocab.json", "vocab.txt", "merges.txt")
 _SPACE = "\u2581"
 _TEXTS = ("Hello, world! It's 2024.", " two  spaces,\ta tab\n\nand lines ", "naïve 日本語 🙂")
@@ -35,14 +33,16 @@ def write_support_files(
     generation: Config = {}
     if source is not None:
         with in_plain_utf8(source) as readable:
-            copy_support_files(readable, folder)
-        _remove(folder, *_STALE)
+            for path in readable.iterdir():
+                if is_companion(path.name) and path.is_file() and not path.name.startswith("."):
+                    shutil.copyfile(path, folder / path.name)
         generation = read_optional_json(source / "generation_config.json")
     write_json(folder / "config.json", config)
     # mlx-lm stops at these alone, and configs often leave out the template's end of a turn.
     stated = generation.get("eos_token_id", config.get("eos_token_id"))
-    if set(stated if isinstance(stated, list) else [stated]) != tokenizer.eos_token_ids:
-        generation["eos_token_id"] = sorted(tokenizer.eos_token_ids - {None})
+    ends = sorted(tokenizer.eos_token_ids - {None})
+    if (stated if isinstance(stated, list) else [stated]) != ends and ends:
+        generation["eos_token_id"] = ends
     if generation:
         write_json(folder / "generation_config.json", generation)
     if template := read_paddle_template(folder):
@@ -61,7 +61,7 @@ def write_support_files(
 
 def _remove(folder: Path, *patterns: str) -> None:
     for path in {path for pattern in patterns for path in folder.glob(pattern)}:
-        path.unlink()
+        path.unlink(missing_ok=True)  # macOS removes a `._` file with its owner
 
 
 def _stock(folder: Path, config: Config) -> TokenizerWrapper:

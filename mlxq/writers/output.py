@@ -7,10 +7,11 @@ import secrets
 import shutil
 import subprocess
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from mlxq.errors import OutputError
+from mlxq.errors import OutputError, some
 
 _WEIGHT_SUFFIXES = (
     ".safetensors",
@@ -23,6 +24,18 @@ _WEIGHT_SUFFIXES = (
     ".h5",
     ".pdparams",
 )
+# What goes with a model's weights and stays true in any format, in lower case.
+_COMPANIONS = """
+    config.json generation_config.json *processor_config.json chat_template.j*
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    vocab.json vocab.txt merges.txt tokenizer.model sentencepiece*.model spiece.model *.tiktoken
+    configuration_*.py modeling_*.py tokenization_*.py
+    readme.md licen[cs]e* *[-_]licen[cs]e* notice notice.* use_policy*
+"""
+_WEIGHTS = "model.safetensors model-*-of-*.safetensors"
+_LISTINGS = "model.safetensors.index.json quant*_config.json .gitattributes"
+# Finder's, and what macOS keeps beside each file on a disk that it did not format.
+_LITTER = ".ds_store ._*"
 # Once its input ends: removes the staging folder, and the former one or else puts that back.
 _CLEAN_UP = """
 read -r _
@@ -33,7 +46,9 @@ if [ -e "$3" ]; then rm -rf "$2"; elif [ -e "$2" ]; then mv "$2" "$3"; fi
 
 def require_vacant(target: Path) -> None:
     try:
-        taken = os.path.lexists(target) and (not target.is_dir() or any(target.iterdir()))
+        final = _real(target)
+        exists = os.path.lexists(target) or os.path.lexists(final)
+        taken = exists and (not final.is_dir() or any(final.iterdir()))
     except OSError as error:
         raise _failure(target, error) from error
     if taken:
@@ -43,28 +58,30 @@ def require_vacant(target: Path) -> None:
 def require_replaceable(target: Path, replace: bool) -> None:
     """With `replace`, `target` may hold a model, but nothing else that would be lost with it."""
     try:
-        entries = list(target.iterdir()) if target.is_dir() else []
+        final = _real(target)
+        entries = list(final.iterdir()) if final.is_dir() else []
+        kept = [path for path in entries if not _matches(path.name, _LITTER)]
+        others = [path.name for path in kept if not _is_part_of_a_model(path)]
     except OSError as error:
         raise _failure(target, error) from error
     if not entries:
         return require_vacant(target)
+    if not any(_matches(path.name, _WEIGHTS) for path in kept):
+        others = [path.name for path in kept]
+    if others:
+        raise OutputError(
+            f"{target} holds something other than one model's files ({some(others)}), so not even "
+            "--force replaces it. Choose another output folder, or move those away."
+        )
     if not replace:
         raise OutputError(
             f"{target} already exists. Choose another output folder, or replace it with --force."
-        )
-    is_model = target / "config.json" in entries and any(
-        path.name.endswith(_WEIGHT_SUFFIXES) for path in entries
-    )
-    if not is_model or any(path.is_dir() and path.name != ".cache" for path in entries):
-        raise OutputError(
-            f"{target} holds something other than one model's files, so --force does not replace "
-            "it. Choose another output folder, or remove it."
         )
 
 
 def require_space(target: Path, needed: int) -> None:
     try:
-        place = next(path for path in target.resolve().parents if path.exists())
+        place = next(path for path in _real(target).parents if path.exists())
         free = shutil.disk_usage(place).free
     except OSError as error:
         raise _failure(target, error) from error
@@ -82,7 +99,7 @@ def staged_folder(target: Path, replace: bool = False) -> Iterator[Path]:
         require_replaceable(target, True)
     else:
         require_vacant(target)
-    final, mark = target.resolve(), secrets.token_hex(4)
+    final, mark = _real(target), secrets.token_hex(4)
     staging = final.with_name(f".{final.name}.partial-{mark}")
     former = final.with_name(f".{final.name}.former-{mark}")
     # A process of its own, which outlives a SIGKILL of this one or of its group.
@@ -118,8 +135,28 @@ def copy_support_files(source: Path, target: Path) -> None:
             shutil.copyfile(path, target / path.name)
 
 
+def is_companion(name: str) -> bool:
+    """Whether a file of this name is a model's settings, tokenizer, card or licence."""
+    return _matches(name, _COMPANIONS)
+
+
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def _matches(name: str, *patterns: str) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in " ".join(patterns).split())
+
+
+def _is_part_of_a_model(path: Path) -> bool:
+    if path.is_dir():  # the hub's record of a download
+        return path.name == ".cache" and set(os.listdir(path)) <= {"huggingface"}
+    return _matches(path.name, _COMPANIONS, _WEIGHTS, _LISTINGS)
+
+
+def _real(target: Path) -> Path:
+    """What would be replaced. It can exist where `target` does not, as with `absent/..`."""
+    return Path(os.path.realpath(target))
 
 
 def _failure(target: Path, error: OSError) -> OutputError:
