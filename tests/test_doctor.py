@@ -70,6 +70,12 @@ def test_on_a_mac_an_earlier_pass_is_not_trusted(mac, monkeypatch):
     assert "did not run" in faults["affine-4-zeros"] and faults["dense-16"] is None
 
 
+def test_no_gpu_is_not_a_wrong_kernel(monkeypatch):
+    monkeypatch.setattr(device, "has_metal", lambda: False)
+    done = run("--backend", "metal")
+    assert (done.exit_code, done.stdout) == (1, "") and "no Metal GPU" in done.stderr
+
+
 def test_without_a_compiler(monkeypatch):
     monkeypatch.setattr(device, "has_metal", lambda: False)
     monkeypatch.setenv("CXX", "/home/someone/bin/c++")

@@ -351,3 +351,28 @@ def test_the_model_is_an_argument_or_an_option():
     folder = model_of("jq4-granite")
     assert json.loads(run("--model", folder, "--json").stdout)["format"] == "jq4"
     assert run().exit_code == run(folder, "--model", folder).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "settings"),
+    [
+        ("quantization", {"lm_head": False}),
+        ("quantization_config", {"quant_method": "awq", "modules_to_not_convert": ["lm_head"]}),
+    ],
+)
+def test_a_lone_config_shows_what_is_left_as_floats(key, settings, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({key: {"bits": 4} | settings}))
+    report = mlxq.inspect(tmp_path)
+    assert (report["format"], report["rules"]["default"]["bits"]) == (
+        settings.get("quant_method", "mlx"),
+        4,
+    )
+    [override] = report["rules"]["overrides"]
+    assert (override["settings"], override["names"]) == ({"bits": 16}, ["lm_head"])
+
+
+def test_a_name_cannot_forge_a_line(tmp_path):
+    config = {"model_type": "x\nLoads yes", "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert r"Architecture  x\nLoads yes" in run(tmp_path).stdout
+    assert "10^12" in run(tmp_path, "--context", 10**400).stderr

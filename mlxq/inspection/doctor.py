@@ -25,6 +25,8 @@ def examine(backend_name: str, only: Sequence[str], progress: Callable[[str], No
     is_automatic = backend_name == "auto"
     if is_automatic:
         backend_name = "metal" if device.has_metal() else "cpu"
+    elif backend_name == "metal" and not device.has_metal():
+        raise BackendError("This machine has no Metal GPU to check. Leave out --backend.")
     report = new_report("doctor", backend_name)
     report["versions"] |= _installed(_OTHER_PACKAGES)
     report |= {"compiler": None, "problem": None, "kernels": []}

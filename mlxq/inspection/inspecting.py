@@ -36,8 +36,8 @@ def inspect(
     Raises:
         MlxqError: The files are missing or damaged, or in a format that mlxq does not read.
     """
-    if context is not None and (type(context) is not int or context < 1):
-        raise ArgumentError(f"context is {context!r}. Give a number of tokens, from 1 up.")
+    if context is not None and (type(context) is not int or not 0 < context <= 10**12):
+        raise ArgumentError(f"context is {context!r:.40}. Give from 1 to 10^12 tokens.")
     source = os.fspath(path_or_hub_id)
     with tempfile.TemporaryDirectory(prefix="mlxq-") as scratch, _collected_warnings() as notes:
         mirror = Mirror(Path(scratch), revision)

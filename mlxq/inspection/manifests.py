@@ -31,7 +31,7 @@ FILES = (
     "config.json",
 )
 _TYPE_NAMES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
-_RULE_KEYS = ("bits", "group_size", "sym", "data_type")
+_RULE_KEYS = ("bits", "group_size", "sym", "data_type", "desc_act", "mode")
 
 
 def type_label(dtype: str) -> str:
@@ -42,7 +42,7 @@ def describe_manifest(path: Path, source: str) -> Report | None:
     """None if `path` holds some other JSON."""
     stored = read_json(path)
     manifest = Checkpoint(path.parent, stored, {}).quantization_config or stored
-    if (found := _reader(manifest)) is None:
+    if (found := _reader(manifest) or _reader(stored)) is None:
         return None
     name, read = found
     try:
@@ -75,6 +75,8 @@ def _reader(manifest: Manifest) -> tuple[str, Callable[[Manifest], Report]] | No
         return family, _rules
     if any(entry.name == method for entry in FORMATS):
         return method, lambda _: {}
+    if isinstance(manifest.get("quantization"), dict):
+        return "mlx", _mlx_rules
     return None
 
 
@@ -169,10 +171,22 @@ def _exl3_rules(manifest: Manifest) -> Report:
     return _rules({"bits": manifest.get("bits"), "extra_config": head})
 
 
+def _mlx_rules(config: Manifest) -> Report:
+    settings = config["quantization"]
+    layers = {
+        name: entry or {"bits": 16}
+        for name, entry in settings.items()
+        if isinstance(entry, dict) or entry is False
+    }
+    return _rules(settings | {"extra_config": layers})
+
+
 def _rules(manifest: Manifest) -> Report:
     """AutoRound, GPTQ and AWQ give a default, and overrides by a layer's name or by a pattern."""
     groups: dict[str, tuple[Manifest, list[str]]] = {}
-    for key, entry in (manifest.get("extra_config") or manifest.get("dynamic") or {}).items():
+    stated = {key: {"bits": 16} for key in manifest.get("modules_to_not_convert") or ()}
+    stated |= manifest.get("extra_config") or manifest.get("dynamic") or {}
+    for key, entry in stated.items():
         settings = {"bits": 16} if key.startswith("-:") else _settings(entry)
         groups.setdefault(repr(settings), (settings, []))[1].append(key)
     overrides = [

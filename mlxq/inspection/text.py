@@ -28,7 +28,9 @@ def as_text(report: Report) -> str:
         _memory(report["memory"]),
         _section("Warnings", iter(report["warnings"])),
     ]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+    # A name from the files must not start a line of its own.
+    blocks = ("\n".join(line.replace("\n", "\\n") for line in lines) for lines in sections)
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def _section(title: str, lines: Iterator[str]) -> list[str]:
