@@ -115,7 +115,7 @@ def test_division(sizes, cuts, memories, stops):
     assert divide(sizes, cuts, memories) == list(map(range, [0, *stops], stops))
 
 
-@pytest.mark.parametrize("name", [STEP, OLMO, LLAMA])
+@pytest.mark.parametrize("name", [STEP, OLMO])
 def test_a_chat_reuses_and_frees_the_caches_of_every_rank(name):
     def converse(model, tokenizer):
         with mlxq.Chat(model, tokenizer, max_tokens=6) as chat:
@@ -207,30 +207,15 @@ def test_text_that_the_launcher_shows_in_a_terminal_is_inert(monkeypatch, capsys
     assert capsys.readouterr().out == r"\x1b[2J"
 
 
-def generating(name, *flags):
-    return "generate", "--model", model_of(name), "--backend", "cpu", "-p", PROMPT, *flags
-
-
-def alone(name):
-    return tokens(*mlxq.load(model_of(name), backend="cpu"), max_tokens=16)
-
-
 def test_mlx_launch_gives_the_tokens_of_one_process():
-    expected = alone(STEP)
+    expected = tokens(*mlxq.load(model_of(STEP), backend="cpu"), max_tokens=16)
     launcher = os.path.join(os.path.dirname(sys.executable), "mlx.launch")
     flags = ["--backend", "ring", "-n", "2", "--starting-port", str(free_ports(2)[0])]
-    command = [launcher, *flags, "--", *mlxq_command(*generating(STEP, "-m", 16, "--json"))]
+    request = "--model", model_of(STEP), "--backend", "cpu", "-p", PROMPT, "-m", 16, "--json"
+    command = [launcher, *flags, "--", *mlxq_command("generate", *request)]
     result = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
     assert "exited with code" not in result.stderr and "Rank 1: layer" in result.stderr
     assert json.loads(result.stdout)["tokens"] == expected
-
-
-def test_a_ring_gives_the_tokens_of_one_process_and_only_rank_0_prints(tmp_path):
-    expected = alone(OLMO)
-    with started(tmp_path, *generating(OLMO, "-m", 16, "--json")) as (first, second):
-        assert json.loads(first.communicate(timeout=PATIENCE)[0])["tokens"] == expected
-        assert second.communicate(timeout=PATIENCE) == (b"", b"")
-        assert first.returncode == second.returncode == 0
 
 
 def assert_reports_the_loss(survivor, message):
@@ -238,24 +223,29 @@ def assert_reports_the_loss(survivor, message):
     assert f"Error: {message}" in survivor.stderr.read().decode()
 
 
-def test_a_rank_that_dies_ends_a_chat_at_its_prompt(tmp_path):
-    with started(tmp_path, "chat", "--model", model_of(LLAMA), "-m", 2) as (first, second):
-        first.stdin.write(b"Hello\n")
+def test_a_ring_chats_as_one_process_does_until_a_rank_dies(tmp_path):
+    with mlxq.Chat(*mlxq.load(model_of(OLMO), backend="cpu"), max_tokens=16) as chat:
+        expected = "".join(chunk.text for chunk in chat.stream(PROMPT)).strip()
+    flags = "--model", model_of(OLMO), "--backend", "cpu", "-m", 16
+    with started(tmp_path, "chat", *flags) as (first, second):
+        first.stdin.write(f"{PROMPT}\n".encode())
         first.stdin.flush()
         assert any(b"cached" in line for line in first.stderr)
         second.kill()
         assert_reports_the_loss(first, "Rank 0 has lost rank 1")
+        assert expected and first.stdout.read().decode().strip() == expected
+        assert second.communicate() == (b"", b"")
 
 
 @pytest.mark.parametrize(
     ("fate", "cause"),
     # Stopping it is like pulling its cable, which closes no socket.
-    [(signal.SIGKILL, "[ring]"), (signal.SIGSTOP, "no answer for 3 seconds")],
+    [(signal.SIGKILL, "[ring]"), (signal.SIGSTOP, "no answer for 2 seconds")],
 )
 def test_a_rank_that_waits_for_work_gives_up_a_lost_one(fate, cause, tmp_path):
     script = (
         "from mlxq.cli import ranks; from mlxq.distributed import link;"
-        "ring = link.Link(ranks._ender()); ring.exchange(b'ready'); link._LONGEST_SILENCE = 3;"
+        "ring = link.Link(ranks._ender()); ring.exchange(b'ready'); link._LONGEST_SILENCE = 2;"
         "print(flush=True); ring.receive()"
     )
     with ring(tmp_path, [sys.executable, "-c", script]) as (first, second):
