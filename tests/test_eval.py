@@ -158,5 +158,10 @@ def test_table_and_plot(llama, tmp_path, monkeypatch):
     assert float(row[3]) == pytest.approx(perplexity(logs), 1e-4)
     assert other.name in (tmp_path / "plot.svg").read_text()
 
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft\x01.txt").write_text(TEXT)
+    assert run(*arguments, "--text=~draft\x01.txt").exit_code == 0
+    assert "~draft?.txt" in (tmp_path / "plot.svg").read_text()
+
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "pip install 'mlxq[plot]'" in run(*arguments).stderr

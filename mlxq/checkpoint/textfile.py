@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def open_long_text(path: Path) -> Iterator[LongText]:
             file: IO[bytes] = (
                 sys.stdin.buffer
                 if str(path) == "-"
-                else files.enter_context(path.expanduser().open("rb"))
+                else files.enter_context(open(os.path.expanduser(path), "rb"))
             )
             if not file.seekable():
                 pipe, file = file, files.enter_context(tempfile.TemporaryFile())

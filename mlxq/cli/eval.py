@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ def evaluate(
     from mlxq.evaluation.text import as_text
 
     if picture is not None:
-        require_plotting(picture := picture.expanduser())
+        require_plotting(picture := Path(os.path.expanduser(picture)))
     choices = list(map(Choice, models, revisions or [None] * len(models)))
     standard = None if reference is None else Choice(reference, reference_revision)
     with contextlib.redirect_stdout(sys.stderr):  # some architectures print as they are built

@@ -1,6 +1,7 @@
 """The prompt, from a flag, a file or a pipe."""
 
 import codecs
+import os
 import sys
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def read_prompt(text: str | None, file: Path | None) -> str:
         return text
     if file is not None and str(file) != "-":
         try:
-            return _decoded(file.expanduser().read_bytes(), str(file))
+            return _decoded(Path(os.path.expanduser(file)).read_bytes(), str(file))
         except OSError as error:
             raise ArgumentError(
                 f"{file} cannot be read: {error.strerror}. Check the path after --prompt-file."

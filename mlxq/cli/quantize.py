@@ -1,5 +1,6 @@
 """`mlxq quantize`"""
 
+import os
 import re
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def quantize(
 
     from mlxq.writers.quantize import quantize
 
-    quantize(model, format_name, output.expanduser(), revision, settings)
+    quantize(model, format_name, Path(os.path.expanduser(output)), revision, settings)
     write_note(f"Wrote {output}")
 
 

@@ -1,6 +1,7 @@
 """`--json-schema`: the schema itself, or a file that holds it."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ def _read(ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
         return None
     is_inline = value.lstrip().startswith("{")
     try:
-        schema = json.loads(value if is_inline else Path(value).expanduser().read_bytes())
+        schema = json.loads(value if is_inline else Path(os.path.expanduser(value)).read_bytes())
     except OSError as error:
         raise click.BadParameter(f"{value!r} cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:

@@ -79,15 +79,21 @@ def _figure(report: Report) -> Any:
     if reference:
         labels.append(f"{_short_names([reference])[0]}\n(reference)")
     figure.legend(panels[0].lines, labels, loc="outside right center", frameon=False)
-    figure.suptitle(method_of(report | {"text": Path(report["text"]).name}) + ". Lower is better.")
+    text = _legible(Path(report["text"]).name)
+    figure.suptitle(method_of(report | {"text": text}) + ". Lower is better.")
     return figure
 
 
 def _short_names(results: list[Report]) -> list[str]:
-    names = [name_of(result) for result in results]
+    names = [_legible(name_of(result)) for result in results]
     short = [os.path.basename(os.path.normpath(name)) for name in names]
     chosen = short if len(set(short)) == len(set(names)) else names
     return [name if len(name) <= 40 else f"...{name[-37:]}" for name in chosen]
+
+
+def _legible(name: str) -> str:
+    """Neither a font nor SVG takes every character that a file's name can have."""
+    return "".join(character if character.isprintable() else "?" for character in name)
 
 
 def _failure(path: Path, error: OSError) -> OutputError:
