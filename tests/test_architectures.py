@@ -135,23 +135,47 @@ def test_experts_one_by_one_where_sanitize_expects_stacks(name, tmp_path):
     case.check()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_moe-yarn", "qwen3_next"])
-def test_experts_fused_as_transformers_5_holds_them(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "layers", "suffix"),
+    [
+        ("qwen3_5_moe", "", ""),
+        ("qwen3_moe-yarn", "", ""),
+        ("qwen3_next", "", ""),
+        # Its norms get their 1 once, however the experts come.
+        ("qwen3_next", "", ".weight"),
+        ("qwen3_next", "model.layers.1.", ""),
+    ],
+)
+def test_experts_fused_as_transformers_5_holds_them(name, layers, suffix, tmp_path):
     case = Case(name, tmp_path)
     first = ".0.gate_proj.weight"
-    for prefix in [key.removesuffix(first) for key in case.weights if key.endswith(first)]:
+    keys = [key for key in case.weights if key.startswith(layers) and key.endswith(first)]
+    for prefix in [key.removesuffix(first) for key in keys]:
         gate, up, down = (
             np.stack([case.weights.pop(f"{prefix}.{e}.{part}_proj.weight") for e in range(4)])
             for part in ("gate", "up", "down")
         )
-        case.weights[f"{prefix}.gate_up_proj"] = np.concatenate([gate, up], axis=1)
-        case.weights[f"{prefix}.down_proj"] = down
+        case.weights[f"{prefix}.gate_up_proj{suffix}"] = np.concatenate([gate, up], axis=1)
+        case.weights[f"{prefix}.down_proj{suffix}"] = down
     case.check()
 
 
 def test_stacks_stored_with_inputs_first(tmp_path):
     case = Case("qwen3_vl_moe", tmp_path)
     case.weights |= {k: v.swapaxes(1, 2) for k, v in case.weights.items() if ".experts." in k}
+    case.check()
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_stacks_of_square_matrices(inputs_first, tmp_path):
+    """Units of zero widen the experts to the hidden size, and change nothing."""
+    case = Case("qwen3_vl_moe", tmp_path)
+    case.config["text_config"]["moe_intermediate_size"] = 64
+    for key in [key for key in case.weights if ".experts." in key]:
+        stack, axis = case.weights[key], 2 if key.endswith("down_proj") else 1
+        parts = np.split(stack, stack.shape[axis] // 32, axis)
+        stack = np.concatenate([half for part in parts for half in (part, 0 * part)], axis)
+        case.weights[key] = stack.swapaxes(1, 2) if inputs_first else stack
     case.check()
 
 

@@ -99,7 +99,7 @@ def _sanitized(
         {quirks.renamed(architecture, name): _widened(array) for name, array in small.items()},
         lambda source: _widened(reader.matrix(source)),
     )
-    return model, quirks.with_norm_offsets(architecture, sources, values)
+    return model, quirks.with_norm_offsets(architecture, values)
 
 
 def _matrices(contents: Contents) -> dict[str, Source]:

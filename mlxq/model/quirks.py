@@ -1,7 +1,6 @@
 """How particular architectures' tensors are stored, where their `sanitize` expects otherwise."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -22,7 +21,7 @@ class Quirks:
     wrapped_renames: tuple[tuple[str, str], ...] = ()
     # The float model may store stacks of experts as [experts, inputs, outputs].
     transposed_stacks: bool = False
-    # Norms stored as w - 1, to which sanitize does not add the 1 if the experts are fused.
+    # Norms stored as w - 1, to which sanitize adds the 1 only if experts come one by one.
     offset_norms: tuple[str, ...] = ()
 
 
@@ -77,19 +76,23 @@ def with_upright_stacks(
     hidden_size = text_config(architecture.config).get("hidden_size")
     upright = {}
     for name, down in sources.items():
-        if name.endswith(".experts.down_proj") and down.shape[2:] == (hidden_size,):
-            for key in (name, name.removesuffix("down_proj") + "gate_up_proj"):
-                if (stack := sources.get(key)) is None or len(stack.shape) != 3:
-                    continue
-                if stack.turned or not stack.packed:
-                    upright[key] = stack.turned() if stack.turned else _transposed(stack)
+        if not name.endswith(".experts.down_proj") or down.shape[2:] != (hidden_size,):
+            continue
+        fused = name.removesuffix("down_proj") + "gate_up_proj"
+        # Square matrices do not show which way round they are, but then these are not square.
+        if fused in sources and sources[fused].shape[1] != hidden_size:
+            continue
+        for key in (name, fused):
+            if (stack := sources.get(key)) is None or len(stack.shape) != 3:
+                continue
+            if stack.turned or not stack.packed:
+                upright[key] = stack.turned() if stack.turned else _transposed(stack)
     return sources | upright
 
 
-def with_norm_offsets(
-    architecture: Architecture, stored_names: Collection[str], values: dict[str, Value]
-) -> dict[str, Value]:
-    if not any(name.endswith(".experts.gate_up_proj") for name in stored_names):
+def with_norm_offsets(architecture: Architecture, values: dict[str, Value]) -> dict[str, Value]:
+    """sanitize turns the convolutions when it adds the 1, so they show whether that is done."""
+    if all(value.shape[-1:] == (1,) for name, value in values.items() if "conv1d.weight" in name):
         return values
     return values | {
         name: value + 1
