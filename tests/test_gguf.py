@@ -145,6 +145,7 @@ def test_a_long_header_in_a_file_that_gives_little_at_a_time(tmp_path):
             return super().read(min(count, 1001))
 
     metadata = {"tokens": [f"é{n}" for n in range(5000)], "general.alignment": 32, "x": [-1, 2]}
+    metadata["nested"] = [[1, 2], ["a"], [[0.5]]]
     data = write_gguf(tmp_path / "a.gguf", metadata).read_bytes()
     assert parse_header(Slow(data), Path()).metadata.items() >= metadata.items()
 
@@ -171,7 +172,8 @@ def raw(tensors=(), keys=(), version=3, counts=None):
         (raw(counts=(2**60, 0)), "claims to have"),
         (raw(keys=[(b"a", struct.pack("<IQ", 8, 2**63))]), "claims a header"),
         (raw(keys=[(b"a", struct.pack("<IIQ", 9, 8, 2**40))]), "items under a"),
-        (raw(keys=[(b"a", struct.pack("<IIQ", 9, 9, 1))]), "value type 9"),
+        (raw(keys=[(b"a", struct.pack("<IIQ", 9, 13, 1))]), "value type 13"),
+        (raw(keys=[(b"a", struct.pack("<I" + "IQ" * 9, 9, *(9, 1) * 9))]), "nests over 8"),
         (raw(keys=[(b"a", bytes(5))] * 2), "key a twice"),
         (raw(keys=[(b"general.alignment", struct.pack("<II", 4, 0))]), "alignment 0"),
         (raw([(b"a", [8], 0, 0)] * 2), "tensor a twice"),

@@ -23,6 +23,8 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 100_000  # of metadata, and of tensors
 MAX_ITEMS = 4_000_000  # in all arrays together
+_ITEMS_PER_ARRAY = 40  # an array within another takes about as long to read
+_MAX_DEPTH = 8
 _MAX_AXES = 4
 _LEAST_READ = 1 << 20  # the file may be remote
 
@@ -148,16 +150,27 @@ class _Reader:
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
         if kind == _ARRAY:
-            kind, count = self.number("I"), self.number("Q")
-            self._items += count
-            if self._items > MAX_ITEMS:
-                raise _damaged(self.path, f"claims to have {count:,} items under {key:.100}")
-            if kind == _STRING:
-                return self._strings(count)
-            if kind in _NUMBERS:
-                dtype = np.dtype("<" + _NUMBERS[kind])
-                return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
-        raise _damaged(self.path, f"gives {key:.100} the unknown value type {kind}")
+            return self._array(key, 1)
+        raise self._unknown_type(key, kind)
+
+    def _array(self, key: str, depth: int) -> list[Any]:
+        kind, count = self.number("I"), self.number("Q")
+        self._items += count * (_ITEMS_PER_ARRAY if kind == _ARRAY else 1)
+        if self._items > MAX_ITEMS:
+            raise _damaged(self.path, f"claims to have {count:,} items under {key:.100}")
+        if kind == _STRING:
+            return self._strings(count)
+        if kind in _NUMBERS:
+            dtype = np.dtype("<" + _NUMBERS[kind])
+            return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
+        if kind != _ARRAY:
+            raise self._unknown_type(key, kind)
+        if depth == _MAX_DEPTH:
+            raise _damaged(self.path, f"nests over {_MAX_DEPTH} arrays under {key:.100}")
+        return [self._array(key, depth + 1) for _ in range(count)]
+
+    def _unknown_type(self, key: str, kind: int) -> CheckpointError:
+        return _damaged(self.path, f"gives {key:.100} the unknown value type {kind}")
 
     def _strings(self, count: int) -> list[str]:
         data, at, unpack, strings = self._data, self.at, _LENGTH.unpack_from, []
