@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 import mlxq
 from mlxq.backends.reference import ReferenceBackend
@@ -84,6 +85,29 @@ def test_early_files_leave_the_top_of_a_word_empty(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"compression_config": settings}))
     expected = (codes - zeros.repeat(32, 1)) * scales.repeat(32, 1)
     assert relative_error(decoded(sources_in(tmp_path)["a.weight"]), expected) < 1e-7
+
+
+def write_layer(folder, *schemes):
+    """160 inputs in two groups, whose codes are all 1."""
+    tensors = {"packed": np.full((4, 20), 0x99999999, np.uint32).view(np.int32)}
+    tensors |= {"scale": np.float32([[2, 3]] * 4), "shape": np.array([4, 160])}
+    write_tensors(folder / "model.safetensors", {f"a.weight_{k}": v for k, v in tensors.items()})
+    groups = {str(i): {"weights": {"num_bits": 4} | scheme} for i, scheme in enumerate(schemes)}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return folder
+
+
+def test_an_order_that_was_not_saved_is_the_plain_one(tmp_path):
+    write_layer(tmp_path, {"group_size": 128, "actorder": "group"})
+    with pytest.warns(mlxq.MlxqWarning, match="lack a.weight_g_idx"):
+        source = sources_in(tmp_path)["a.weight"]
+    assert decoded(source).tolist() == [[2] * 128 + [3] * 32] * 4
+
+
+def test_a_partial_group_that_two_stated_sizes_fit_is_not_guessed(tmp_path):
+    with pytest.raises(mlxq.MlxqError, match="does not fit"):
+        sources_in(write_layer(tmp_path, {"group_size": 128}, {"group_size": 96}))
 
 
 def fp8_blocks(shape, block, as_exponents=False):
@@ -171,6 +195,24 @@ def test_mlx_float_modes(tmp_path, mode):
     assert relative_error(logits(mlxq.load(folder, "float32", "cpu")[0], IDS), expected) < 1e-4
 
 
+def test_mlx_experts_with_global_scales_under_their_sources_label(tmp_path):
+    """mlx-lm runs these only on a GPU, but MLX decodes them anywhere."""
+    config, weights = float_model("mixtral")
+    model, _ = mlx_lm.load(str(write_model(tmp_path / "float", config, weights)))
+    experts = model.layers[0].block_sparse_moe.switch_mlp
+    for name, spelling in (("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")):
+        layer = experts[name] = experts[name].to_quantized(16, 4, "nvfp4", global_scale=True)
+        for e, scale in enumerate(layer.global_scale):
+            values = mx.dequantize(
+                layer.weight[e], layer.scales[e], mode="nvfp4", global_scale=scale, dtype=mx.float32
+            )
+            key = f"model.layers.0.block_sparse_moe.experts.{e}.{spelling}.weight"
+            weights[key] = np.array(values)
+    tensors = {name: np.array(array) for name, array in tree_flatten(model.parameters())}
+    labelled = config | {"quantization_config": {"quant_method": "fp8"}}
+    assert_runs_like(write_model(tmp_path / "model", labelled, tensors), config, weights)
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -209,7 +251,6 @@ def test_settings_that_are_refused(tmp_path, name, settings, message):
         ("ct-nvfp4", "weight_global_scale", np.zeros_like, "not a positive number"),
         ("ct-nvfp4", "weight_scale", lambda t: t[:-1], "does not fit"),
         ("ct-w4a16-asym-actorder", "weight_zero_point", None, "has no zero points"),
-        ("ct-w4a16-asym-actorder", "weight_g_idx", None, "has no order of inputs"),
         ("ct-w4a16-asym-actorder", "weight_g_idx", lambda t: t + 1, "group outside"),
         ("ct-w8a8-int", "weight", np.float16, "without being compressed"),
         ("fp8-block", "weight_scale_inv", None, "has no scales"),

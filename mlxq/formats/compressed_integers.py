@@ -106,6 +106,8 @@ class IntegerLayers:
         self._tensors, self._settings = tensors, settings
         # One layer of each kind is asked for its width: a model can have 70,000 of them.
         self._widths: dict[object, int] = {}
+        # Version 0.10 does not save an order that was never filled in.
+        self.without_order: list[str] = []
 
     def source(self, codes: Tensor, scales: Tensor) -> Source:
         name, shape = scales.name.removesuffix("_scale"), matrix_shape(codes)
@@ -120,16 +122,15 @@ class IntegerLayers:
         schemes = [scheme for bits in widths for scheme in self._settings.matching("int", bits)]
         blocks = [block for bits in widths for block in self._settings.blocks("int", bits)]
         grid = grid_of(scales, codes, shape, blocks)
-
-        def companion(suffix: str, role: str, is_promised: bool) -> Tensor | None:
-            if schemes and is_promised:
-                return take_companion(self._tensors, name + suffix, codes, role)
-            return self._tensors.pop(name + suffix, None)
-
-        asymmetric = all(scheme.get("symmetric") is False for scheme in schemes)
+        zeros: Tensor | None
+        if schemes and all(scheme.get("symmetric") is False for scheme in schemes):
+            zeros = take_companion(self._tensors, f"{name}_zero_point", codes, "zero points")
+        else:
+            zeros = self._tensors.pop(f"{name}_zero_point", None)
+        g_idx = self._tensors.pop(f"{name}_g_idx", None)
         reordered = all(scheme.get("actorder") in (True, "group", "dynamic") for scheme in schemes)
-        zeros = companion("_zero_point", "zero points", asymmetric)
-        g_idx = companion("_g_idx", "order of inputs", reordered and grid.groups > 1)
+        if schemes and reordered and grid.groups > 1 and g_idx is None:
+            self.without_order.append(f"{name}_g_idx")
         packed_zeros = ("I32", (*shape[:-2], packing.words(shape[-2]), grid.groups))
         if zeros and (zeros.dtype, zeros.shape) not in (("I8", scales.shape), packed_zeros):
             raise zeros.damaged(f"does not have a zero point for each of {scales}")

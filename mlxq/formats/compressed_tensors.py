@@ -11,13 +11,14 @@ Upstream: the `compressors` package of compressed-tensors 0.13.0 and 0.20.1.
 
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import FLOATS, Tensor
-from mlxq.errors import UnsupportedError
+from mlxq.errors import UnsupportedError, some, warn
 from mlxq.formats.base import Contents, Format, Source, take_companion
 from mlxq.formats.compressed_integers import IntegerLayers
 from mlxq.formats.compressed_settings import METHOD, Settings, read_settings, stated_method
 from mlxq.formats.float_codes import (
     e2m1_source,
     e4m3_source,
+    global_factors,
     ignore_activation_scales,
     matrix_shape,
 )
@@ -61,6 +62,12 @@ def _read(checkpoint: Checkpoint) -> Contents:
                 f"{tensor.path}: tensor {tensor} has scales, but was saved without being "
                 "compressed. Save the model again with save_compressed=True."
             )
+    if integers.without_order:
+        warn(
+            f"{checkpoint.config_path} says that inputs are reordered, but the files lack "
+            f"{some(integers.without_order)}, so those layers are read in plain order. That is "
+            "right for layers that were not calibrated. If replies are poor, fetch the model again."
+        )
     return contents
 
 
@@ -86,7 +93,8 @@ def _float_source(codes: Tensor, scales: Tensor, contents: Contents, settings: S
     if scales.dtype != "F8_E4M3":
         raise scales.damaged("should be F8_E4M3 (NVFP4), or U8 for each 32 inputs (MXFP4)")
     divisor = take_companion(tensors, f"{name}_global_scale", codes, "global scale")
-    return e2m1_source(codes, shape, grid, grid_of(divisor, codes, shape, ()))
+    factors = global_factors(grid_of(divisor, codes, shape, ()), lambda stored: 1 / stored)
+    return e2m1_source(codes, shape, grid, factors)
 
 
 FORMAT = Format(

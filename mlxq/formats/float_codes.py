@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -70,14 +71,16 @@ def _turned_e4m3(codes: Tensor, scales: Grid, nbytes: int) -> Source:
 
 
 def e2m1_source(
-    codes: Tensor, shape: tuple[int, ...], scales: Grid, divisor: Grid | None = None
+    codes: Tensor,
+    shape: tuple[int, ...],
+    scales: Grid,
+    row_factors: Callable[[int, int], HostArray] | None = None,
 ) -> Source:
-    """`divisor` has one value for each row, or fewer."""
     encoding = Codebook("e2m1", E2M1, _scaling(scales.tensor, _group(scales)))
 
     def read(start: int, stop: int) -> Matrix:
         data = codes.read_rows(start, stop).view(np.uint8)
-        outer = _reciprocals(divisor, start, stop) if divisor else None
+        outer = row_factors(start, stop) if row_factors else None
         return codebook_matrix(encoding, data, _read_scales(scales, start, stop), outer)
 
     return Source(codes, shape, codes.nbytes + _loaded_bytes(scales, shape), read)
@@ -111,14 +114,22 @@ def _without_nan(tensor: Tensor, e4m3_bytes: HostArray) -> HostArray:
     return e4m3_bytes
 
 
-def _reciprocals(divisor: Grid, start: int, stop: int) -> HostArray:
-    if divisor.tensor.dtype not in FLOATS or divisor.groups != 1:
-        raise divisor.tensor.damaged("should be one float")
-    with np.errstate(all="ignore"):
-        values: HostArray = 1 / divisor.read(start, stop).astype(np.float32)
-    if not (np.isfinite(values) & (values > 0)).all():
-        raise divisor.tensor.damaged("is not a positive number")
-    return values
+def global_factors(
+    scale: Grid, as_factor: Callable[[HostArray], HostArray]
+) -> Callable[[int, int], HostArray]:
+    """Reads each row's factor from NVFP4's global scale, which producers define differently."""
+    if scale.tensor.dtype not in FLOATS or scale.groups != 1:
+        raise scale.tensor.damaged("should be one float")
+
+    def read(start: int, stop: int) -> HostArray:
+        with np.errstate(all="ignore"):
+            stored = scale.read(start, stop).astype(np.float32)
+            factors = as_factor(stored)
+        if not (np.isfinite(stored) & np.isfinite(factors) & (factors >= 0)).all():
+            raise scale.tensor.damaged("is not a positive number")
+        return factors
+
+    return read
 
 
 def _loaded_bytes(scales: Grid, shape: tuple[int, ...]) -> int:

@@ -65,7 +65,8 @@ def _block(
     if len(fitting) == 1:
         return fitting.pop()
     if len(shape) == 2 and shape[0] == rows and shape[1] and columns % shape[1] == 0:
-        return 1, columns // shape[1]
+        even = 1, columns // shape[1]
+        return even if even in fitting or not fitting else None
     return None
 
 

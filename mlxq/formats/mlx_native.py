@@ -2,6 +2,7 @@
 
     affine   w = code * scale + bias
     floats   w = value(code) * value(scale), with a byte for each scale
+             nvfp4 experts may have `M.global_scale` too, which multiplies by itself / (448 * 6)
 
 Affine shapes give only bits * group. The config suggests how that divides, and the width that the
 model asks for settles it.
@@ -13,7 +14,7 @@ from typing import Any
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
 from mlxq.formats.base import Contents, Format, Source, require_floats, take_companion
-from mlxq.formats.float_codes import e2m1_source, e4m3_source, matrix_shape
+from mlxq.formats.float_codes import e2m1_source, e4m3_source, global_factors, matrix_shape
 from mlxq.formats.grids import grid_of
 from mlxq.schemes.affine import BIT_WIDTHS, Affine, affine_matrix
 from mlxq.schemes.base import Matrix
@@ -21,6 +22,7 @@ from mlxq.schemes.base import Matrix
 _GROUPS = (32, 64, 128)
 # By the words in a group: nvfp4, mxfp4 and mxfp8, as bits and the type of their scales.
 _FLOAT_MODES = {2: (4, "F8_E4M3"), 4: (4, "F8_E8M0"), 8: (8, "F8_E8M0")}
+_LARGEST_NVFP4 = 448 * 6
 
 
 def _is_codes(tensor: Tensor) -> bool:
@@ -41,7 +43,7 @@ def _read(checkpoint: Checkpoint) -> Contents:
         del contents.plain[codes.name]
         scales = take_companion(contents.plain, f"{module}.scales", codes, "scales")
         if scales.dtype == "U8":
-            contents.packed[codes.name] = _float_source(codes, scales)
+            contents.packed[codes.name] = _float_source(codes, scales, contents.plain)
             continue
         biases = take_companion(contents.plain, f"{module}.biases", codes, "biases")
         own = settings.get(module)
@@ -50,13 +52,20 @@ def _read(checkpoint: Checkpoint) -> Contents:
     return contents
 
 
-def _float_source(codes: Tensor, scales: Tensor) -> Source:
+def _float_source(codes: Tensor, scales: Tensor, tensors: dict[str, Tensor]) -> Source:
     *rows, words = matrix_shape(codes)
     for per_group, (bits, scale_type) in _FLOAT_MODES.items():
         if scales.shape == (*rows, words / per_group):
             shape = matrix_shape(codes, 32 // bits)
             grid = grid_of(replace(scales, dtype=scale_type), codes, shape, ())
-            return e2m1_source(codes, shape, grid) if bits == 4 else e4m3_source(codes, shape, grid)
+            if bits == 8:
+                return e4m3_source(codes, shape, grid)
+            name = codes.name.removesuffix("weight") + "global_scale"
+            if scale_type != "F8_E4M3" or name not in tensors:
+                return e2m1_source(codes, shape, grid)
+            largest = grid_of(tensors.pop(name), codes, shape, ())
+            factors = global_factors(largest, lambda stored: stored / _LARGEST_NVFP4)
+            return e2m1_source(codes, shape, grid, factors)
     raise scales.damaged(f"fits {codes} in none of the modes mxfp4, mxfp8 and nvfp4")
 
 

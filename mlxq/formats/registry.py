@@ -30,10 +30,10 @@ FORMATS: tuple[Format, ...] = (
     exl3.FORMAT,
     paddle.FORMAT,
     uniform.FORMAT,
+    mlx_native.FORMAT,  # a converted model may still have the label of one of the next
     compressed_tensors.FORMAT,
     fp8.FORMAT,
     bitsandbytes.FORMAT,
-    mlx_native.FORMAT,
     mxfp4.FORMAT,
     unquantized.FORMAT,
 )
