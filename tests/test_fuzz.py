@@ -1,13 +1,16 @@
 """A few seeded inputs for each fuzzer in fuzz/, and what the fuzzers have found."""
 
+import math
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import mlxq
 from fuzz.targets import TARGETS, attempt
-from support.folders import edit_json
+from support.folders import copy_of, edit_json
 from support.models import assert_runs_like, float_model, write_model
+from support.raw import raw_tensors, write_raw
 from test_gptq import GPTQ, packed_model
 
 EXAMPLES = {"formats": 40, "models": 12, "gguf-models": 12, "stdio": 25}
@@ -69,3 +72,21 @@ def test_a_pattern_in_a_config_cannot_run_for_ever(tmp_path, pattern, loads):
     else:
         with pytest.raises(mlxq.MlxqError, match="does not settle their size"):
             mlxq.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype"),
+    [
+        ("model.norm.weight", "F8_E4M3"),
+        ("model.layers.0.self_attn.q_proj.bias", "I8"),
+        ("lm_head.weight", "I8"),
+        ("stray", "F8_E5M2"),
+    ],
+)
+def test_codes_that_no_format_takes_are_not_used_as_weights(tmp_path, key, dtype):
+    tensors = raw_tensors(folder := copy_of("awq-qwen2", tmp_path))
+    shape = tensors[key][1] if key in tensors else (4,)
+    tensors[key] = (dtype, shape, b"8" * math.prod(shape))
+    write_raw(folder / "model.safetensors", tensors)
+    with pytest.raises(mlxq.MlxqError, match=f"{key}.*has no scales"):
+        mlxq.load(folder)

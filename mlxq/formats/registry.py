@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mlxq.checkpoint.folder import Checkpoint
+from mlxq.checkpoint.tensors import FLOATS
 from mlxq.errors import CheckpointError, UnsupportedError
 from mlxq.formats import (
     bitsandbytes,
@@ -71,4 +72,10 @@ def read_contents(checkpoint: Checkpoint) -> tuple[str, Contents]:
     """The format's name, and what the checkpoint holds."""
     checkpoint = replace(checkpoint, tensors=without_leftovers(checkpoint))
     found = identify(checkpoint)
-    return found.name, found.read(checkpoint)
+    contents = found.read(checkpoint)
+    for name, tensor in contents.plain.items():
+        # Codes that the format did not take would otherwise be used as the weights themselves.
+        is_parameter = name.endswith((".weight", ".bias"))
+        if tensor.dtype not in FLOATS and (is_parameter or tensor.dtype.startswith("F8")):
+            raise tensor.damaged("has no scales, so it should be floats of 16 bits or more")
+    return found.name, contents
