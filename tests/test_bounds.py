@@ -9,6 +9,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from numpy.lib.array_utils import byte_bounds
 
 import mlxq
 import test_cpu_backend
@@ -98,10 +99,15 @@ def test_products_at_awkward_shapes_and_indices(kernels, name):
 
 
 @pytest.mark.parametrize("array", ["codes", "scales"])
-def test_the_sanitizer_catches_a_planted_overrun(kernels, array):
+def test_the_sanitizer_catches_a_planted_overrun(kernels, array, monkeypatch):
     product = NativeProduct(weights.affine(4, 16, 64).weight, kernels, False)
-    at = ["codes", "scales"].index(array)
-    product._arrays[at] = product._arrays[at].reshape(-1)[:-1]  # one element short
+    start = host_view(product.weight.arrays[array]).ctypes.data
+
+    def one_byte_short(view):
+        low, high = byte_bounds(view)
+        return low, high - (low == start)
+
+    monkeypatch.setattr("support.cross.byte_bounds", one_byte_short)
     with pytest.raises(KernelFault, match=r"(?s)Sanitizer.*READ.* 0 bytes (to the right|after)"):
         product.multiply(mx.ones((1, 64)))
 

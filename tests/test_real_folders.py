@@ -12,7 +12,7 @@ These kinds are tested with the code that they belong to:
     a pickle that refers to code            test_pdparams: `test_another_global_is_refused_and_...`
     a chat with a base model                test_chat: `test_a_base_model_continues_the_text_...`
     split GGUF files, and their offsets     test_gguf: `test_split_files`, `test_a_bad_header`
-    a gated, missing or unreachable model   test_hub
+    a gated or missing model                test_hub: `test_a_model_that_cannot_be_fetched`
     an oversized request                    test_server, test_stdio
 """
 
@@ -417,6 +417,18 @@ def test_no_config_and_no_tokenizer(folder):
 @pytest.mark.parametrize("path", ["./typo", "~/typo", "/no/typo", "models/a/typo", "typo"])
 def test_a_mistyped_path_is_not_a_hub_error(path):
     refused(path, r"typo does not exist\. Give the path")
+
+
+def test_an_unreachable_hub_gives_way_to_the_cached_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", mock.Mock(side_effect=TimeoutError))
+    refused("acme/tiny", "acme/tiny", "cannot be fetched", "connection")
+    cached, commit = tmp_path / "models--acme--tiny", "c" * 40
+    shutil.copytree(model_of("awq-qwen2"), cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with pytest.warns(mlxq.MlxqWarning, match="using the cached copy"):
+        assert_same_logits("acme/tiny", "awq-qwen2")
 
 
 def test_an_unknown_architecture(folder):
