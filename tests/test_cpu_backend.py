@@ -98,7 +98,8 @@ def test_float_products(kernels):
 )
 def test_products_with_quantized_scales(kernels, make):
     weights.check_everything(backend_on(kernels), make)
-    weights.check_everything(backend_on(kernels, may_round=True), make, tolerance=5e-3)
+    # Random scales let a few columns outweigh the rest, so rounding errors average out less.
+    weights.check_everything(backend_on(kernels, may_round=True), make, tolerance=1e-2)
 
 
 @pytest.mark.parametrize(("words", "codebook"), [(48, "mcg"), (40, "mul1")])

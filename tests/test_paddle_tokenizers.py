@@ -14,8 +14,8 @@ from mlxq.checkpoint.jsonfile import read_json
 from mlxq.checkpoint.tokenizer import load_tokenizer
 from mlxq.errors import ArgumentError, CheckpointError
 
-CHECKPOINTS = Path(__file__).parent / "checkpoints"
-RANKS, PIECES = "paddle-llama-per-tensor", "paddle-llama-int8-per-channel"
+TESTS = Path(__file__).parent
+RANKS, PIECES = "checkpoints/paddle-llama-per-tensor", "vocabularies/paddle-sentencepiece"
 TEXTS = ["naïve 日本語 🙂\n\n  indented , spaced .", "it's 1234567\r\n\ttab"]
 # A byte-level vocabulary in which "hi" is 256 and " hi" is 257.
 VOCABULARY = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["hi", "Ġhi"]  # noqa: RUF005
@@ -23,7 +23,7 @@ IDS = {token: number for number, token in enumerate(VOCABULARY)}
 
 
 def copy(name, folder):
-    for path in (CHECKPOINTS / name / "model").iterdir():
+    for path in (TESTS / name / "model").iterdir():
         if path.suffix in (".json", ".model"):
             shutil.copyfile(path, folder / path.name)
     return folder
@@ -57,7 +57,7 @@ def streamed(tokenizer, ids):
 def test_matches_paddlenlp(tmp_path, name, encoding):
     for path in copy(name, tmp_path).glob("*.json"):
         path.write_text(path.read_text("utf-8"), encoding)
-    check = read_json(CHECKPOINTS / name / "about.json")["tokenizer_check"]
+    check = read_json(TESTS / name / "about.json")["tokenizer_check"]
     tokenizer = load(tmp_path)
     assert tokenizer.encode(check["text"]) == check["ids"]
     assert tokenizer.encode(check["text"], add_special_tokens=False) == check["ids"][1:]
@@ -94,7 +94,7 @@ def test_settings_and_added_tokens(tmp_path, name, size):
 
 
 def test_sentencepiece_encodes_each_piece_on_its_own():
-    folder = CHECKPOINTS / PIECES / "model"
+    folder = TESTS / PIECES / "model"
     stock = sentencepiece.SentencePieceProcessor(str(folder / "sentencepiece.bpe.model"))
     first, second = map(stock.encode, TEXTS)
     assert load(folder).encode("</s><s>".join(TEXTS)) == [1, *first, 2, 1, *second]
