@@ -208,6 +208,16 @@ def test_damaged_layers(tmp_path, part, change, cause):
         mlxq.load(folder)
 
 
+@pytest.mark.parametrize(("kept", "settings"), [(1, {}), (0, {"codebook": "mcg"})])
+def test_lost_codebook_markers_are_not_passed_over(tmp_path, kept, settings):
+    config, tensors = exl3_model(*float_model("llama"))
+    for name in [name for name in tensors if name.endswith(".mcg")][kept:]:
+        del tensors[name]
+    edit_settings(folder := write_model(tmp_path / "model", config, tensors), **settings)
+    with pytest.warns(mlxq.MlxqWarning, match="no marker for .* 3inst is used"):
+        mlxq.load(folder, backend="reference")
+
+
 def test_look_alikes_are_refused_by_name(tmp_path):
     edit_settings(folder := copy_of(PADDED, tmp_path), quant_method="eschamoe")
     with pytest.raises(mlxq.MlxqError, match="eschamoe"):

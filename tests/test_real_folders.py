@@ -234,11 +234,19 @@ def test_leftover_tensors_are_skipped(name, folder):
     assert_same_logits(folder, name)
 
 
-@pytest.mark.parametrize("head", [{}, {"lm_head.weight": floats(384, 256)}], ids=["none", "dense"])
-def test_tied_embeddings_with_no_head_or_a_redundant_one(tmp_path, head):
-    folder = copy_of("jq4-granite", tmp_path)
-    write_raw(folder / "model-00001.safetensors", raw_tensors(folder) | head)
+@pytest.mark.parametrize("has_head", [False, True])
+def test_tied_embeddings_with_no_head_or_a_redundant_one(tmp_path, has_head):
+    tensors = raw_tensors(folder := copy_of("jq4-granite", tmp_path))
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"]} if has_head else {}
+    write_raw(folder / "model-00001.safetensors", tensors | head)
     assert_same_logits(folder, "jq4-granite")
+
+
+def test_a_dense_head_that_is_no_copy_is_not_dropped_in_silence(tmp_path):
+    tensors = raw_tensors(folder := copy_of("jq4-granite", tmp_path))
+    write_raw(folder / "model-00001.safetensors", tensors | {"lm_head.weight": floats(384, 256)})
+    with pytest.warns(mlxq.MlxqWarning, match="lm_head.weight is not used.*tie_word_embeddings"):
+        assert_same_logits(folder, "jq4-granite")
 
 
 def test_mixed_bits_in_one_layer_and_a_packed_router(tmp_path):

@@ -18,7 +18,7 @@ import numpy as np
 from mlxq.arrays import HostArray, round_up
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.tensors import Tensor
-from mlxq.errors import UnsupportedError
+from mlxq.errors import UnsupportedError, some, warn
 from mlxq.formats.base import Contents, Format, Source, dense_source, require_floats, take_companion
 from mlxq.schemes.base import Matrix
 from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, TILE, Trellis, TrellisRows
@@ -26,6 +26,7 @@ from mlxq.schemes.trellis import HADAMARD, MULTIPLIERS, RING, TILE, Trellis, Tre
 WHOLE_RATES = tuple(range(16, 129, 16))
 HALF_RATES = (24, 40, 56)
 _LINEAR = re.compile(r"(lm_head|_proj|\.w[123])\.weight$")
+_MARKERS = ("mcg", "mul1")
 _USE_EXL3 = "Use a checkpoint that ExLlamaV3's own converter wrote."
 
 
@@ -59,7 +60,25 @@ def _read(checkpoint: Checkpoint) -> Contents:
         if _may_be_padded(tensor):
             source = dense_source(contents.plain.pop(name))
             contents.packed[name] = replace(source, padded_to=HADAMARD)
+    _warn_of_lost_markers(checkpoint)
     return contents
+
+
+def _warn_of_lost_markers(checkpoint: Checkpoint) -> None:
+    """A conversion has one codebook, but a model can be put together from several conversions."""
+    tensors = checkpoint.tensors
+    linears = {
+        name.removesuffix(".trellis")
+        for name, tensor in tensors.items()
+        if name.endswith(".trellis") and len(tensor.shape) == 3
+    }
+    unmarked = {m for m in linears if not any(f"{m}.{name}" in tensors for name in _MARKERS)}
+    is_stated = checkpoint.quantization_config.get("codebook") in _MARKERS
+    if unmarked and (is_stated or unmarked != linears):
+        warn(
+            f"{checkpoint.folder} uses the mcg or mul1 codebook, but has no marker for "
+            f"{some(unmarked)}, so 3inst is used there. If replies are poor, fetch the model again."
+        )
 
 
 def _may_be_padded(tensor: Tensor) -> bool:
@@ -127,9 +146,7 @@ def _linear(tensors: dict[str, Tensor], module: str, trellis: Tensor) -> Source:
 
 
 def _codebook(tensors: dict[str, Tensor], module: str) -> str:
-    markers = {
-        n: tensors.pop(f"{module}.{n}") for n in ("mcg", "mul1") if f"{module}.{n}" in tensors
-    }
+    markers = {n: tensors.pop(f"{module}.{n}") for n in _MARKERS if f"{module}.{n}" in tensors}
     for name, marker in markers.items():
         if len(markers) > 1 or marker.size != 1 or marker.dtype not in ("I32", "U32"):
             raise marker.damaged("should be its layer's only codebook marker, and one int32")

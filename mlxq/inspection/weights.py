@@ -19,6 +19,8 @@ from mlxq.model.plan import Plan, Reader, is_matrix
 class HollowReader(Reader):
     """Gives zeros that are never computed. Biases are real: one of zeros may be left over."""
 
+    reads_weights = False
+
     def __init__(self) -> None:
         self.decoded: list[Source] = []
 

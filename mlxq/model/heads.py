@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.nn as nn
+import numpy as np
 
 from mlxq.checkpoint.folder import text_config
+from mlxq.errors import warn
 from mlxq.formats.base import Source
 from mlxq.model.architecture import parameter_shapes
 from mlxq.model.config import Config, with_tying
@@ -14,6 +17,7 @@ from mlxq.model.tracing import Value
 
 _HEAD = "lm_head.weight"
 _HEADS = (_HEAD, "embed_out.weight")
+_EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "wte.weight")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,22 @@ class Head:
     def stated_in(self, config: Config) -> Config:
         return with_tying(config, self.is_tied) if self.is_used or self.is_tied else config
 
+    def warn_unless_a_copy(self, config_path: Path, sources: Mapping[str, Source]) -> None:
+        """A fine-tune or a merge may have a head of its own, and its base model's config."""
+        head = self.source
+        if head is None or self.is_used:
+            return
+        embeddings = [
+            source
+            for name, source in sources.items()
+            if name.endswith(_EMBEDDINGS) and source.shape == head.shape and not source.packed
+        ]
+        if embeddings and not any(_look_alike(head, source) for source in embeddings):
+            warn(
+                f"{config_path} ties the head to the embedding, so {head.tensor.name} is not used, "
+                "though it is no copy of it. If replies are poor, set tie_word_embeddings to false."
+            )
+
     def placed(
         self, model: nn.Module, values: dict[str, Value]
     ) -> tuple[dict[str, Value], dict[str, Placement]]:
@@ -49,6 +69,13 @@ class Head:
             return values, {}
         rest = {name: value for name, value in values.items() if name not in holders}
         return rest, _head_for_embedding(model, self.source) if self.is_used else {}
+
+
+def _look_alike(one: Source, other: Source) -> bool:
+    """By one row of two dense matrices, which may be in different float types."""
+    row = one.row_count // 2
+    ours, theirs = (s.read(row, row + 1).arrays["codes"].astype(np.float32) for s in (one, other))
+    return bool(np.allclose(ours, theirs, rtol=1e-2, atol=1e-6))
 
 
 def _tied_heads(

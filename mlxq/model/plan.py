@@ -39,6 +39,8 @@ class Plan:
 class Reader:
     """How a plan gets the weights that `sanitize` must be given as arrays."""
 
+    reads_weights = True
+
     def array(self, tensor: Tensor) -> mx.array:
         return to_mlx(tensor.read())
 
@@ -47,11 +49,14 @@ class Reader:
 
 
 def make_plan(checkpoint: Checkpoint, contents: Contents, reader: Reader | None = None) -> Plan:
+    reader = reader or Reader()
     contents, towers = split_off_towers(checkpoint, contents)
     sources = _matrices(contents)
     head = Head.of(contents.config, sources)
+    if reader.reads_weights:
+        head.warn_unless_a_copy(checkpoint.config_path, sources)
     architecture = Architecture(head.stated_in(contents.config), checkpoint.config_path)
-    model, values = _sanitized(architecture, sources, contents, reader or Reader())
+    model, values = _sanitized(architecture, sources, contents, reader)
     for path, module in model.named_modules():
         if path in contents.added_biases and type(module) is nn.Linear:
             module.bias = mx.zeros(module.weight.shape[:1])
