@@ -1,5 +1,7 @@
 """Let a served model call a function, through OpenAI's own client.
 
+The model's chat template must have a place for tools, as Qwen's has and SmolLM2-135M's has not.
+
 mlxq serve --model MODEL
 python examples/openai_tools.py http://127.0.0.1:8080/v1
 """
