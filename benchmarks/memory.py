@@ -99,6 +99,7 @@ def olmo_hybrid(manifest: Path) -> Path:
         "linear_value_head_dim": 192,
         "linear_conv_kernel_dim": 4,
         "linear_allow_neg_eigval": True,
+        **dict.fromkeys(("attention_bias", "tie_word_embeddings"), False),
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 65536,
         "rope_parameters": {"rope_theta": None},
