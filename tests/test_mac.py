@@ -149,7 +149,7 @@ def test_a_model_must_fit_the_working_set_not_the_ram(mac):
 
 def test_memory_is_wired_while_generating_and_nothing_is_printed(mac, monkeypatch, capfd):
     model, tokenizer = mlxq.load(model_of("jq4-granite"))
-    mac["max_recommended_working_set_size"] = working_set = 900_000
+    mac["max_recommended_working_set_size"] = working_set = mx.get_active_memory() + 2**24
     limits = {"wired": 7, "cache": 1 << 40}
 
     def setter(name):
