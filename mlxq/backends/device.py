@@ -28,6 +28,16 @@ def host_memory() -> int:
     return min([total, *_cgroup_numbers("memory.max")])
 
 
+def working_set_for(backend: str | None) -> int | None:
+    """The GPU's limit, if it binds the backend of this name."""
+    return gpu_working_set() if backend != "cpu" else None
+
+
+def memory_for(backend: str | None) -> int:
+    """The most that a model may take on the backend of this name."""
+    return working_set_for(backend) or host_memory()
+
+
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1

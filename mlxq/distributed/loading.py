@@ -8,6 +8,7 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.backends import device
 from mlxq.backends.base import Backend
 from mlxq.checkpoint.folder import Checkpoint
 from mlxq.checkpoint.progress import Progress
@@ -17,7 +18,7 @@ from mlxq.distributed.seams import Seams, find_seams
 from mlxq.distributed.shares import divide
 from mlxq.errors import UnsupportedError
 from mlxq.model.loading import BackendName, DtypeName, load_part
-from mlxq.model.memory import available_memory, require_room, value_bytes
+from mlxq.model.memory import require_room, value_bytes
 from mlxq.model.plan import Plan
 from mlxq.upstream import TokenizerWrapper
 
@@ -71,7 +72,9 @@ class _Chooser:
             sizes[homes[name]] += value_bytes(value, backend)
         # Backends differ in what they hold, so all go by rank 0's sizes.
         sizes = exchange(link, sizes)[0]
-        self.layers = divide(sizes, self.seams.cuts, exchange(link, available_memory(backend)))
+        self.layers = divide(
+            sizes, self.seams.cuts, exchange(link, device.memory_for(backend.name))
+        )
 
         modules = dict(plan.model.named_modules())
         for name in [name for name, layer in homes.items() if layer not in self.layers[link.rank]]:

@@ -49,8 +49,7 @@ class Engine:
         # A GPU is given the next step before this one is read, so that it never waits for Python.
         self.looks_ahead = mx.default_device() == mx.gpu and self.info.backend != "cpu"
         self.looks_ahead &= self.info.ranks == 1
-        working_set = device.gpu_working_set() if self.info.backend != "cpu" else None
-        self._memory = working_set or device.host_memory()
+        self._memory = device.memory_for(self.info.backend)
         self._concurrency = concurrency
         self._identity = object()  # names the model in prefix caches without keeping it alive
         self._submitted: deque[Job] = deque()

@@ -169,7 +169,7 @@ def _groups(
     subjects: Sequence[_Subject], references: Sequence[_Subject]
 ) -> Iterator[list[_Subject]]:
     """The models that run together."""
-    memory = device.gpu_working_set() or device.host_memory()
+    memory = device.memory_for("auto")
     group: list[_Subject] = []
     for subject in subjects:
         for reference in references:

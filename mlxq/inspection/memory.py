@@ -14,7 +14,7 @@ from mlxq.errors import InsufficientMemoryError
 from mlxq.formats.base import Contents
 from mlxq.inspection.report import Report
 from mlxq.model.config import context_length
-from mlxq.model.memory import available_memory, require_room, value_bytes
+from mlxq.model.memory import require_room, value_bytes
 from mlxq.model.plan import Plan, checkpoint_dtype
 
 DEFAULT_CONTEXT = 4096
@@ -41,7 +41,7 @@ def memory_needed(
             weights, refusal = sum(value_bytes(value, backend) for value in values), str(error)
         weights += _stored_bytes(plan.towers.contents) if plan.towers else 0
         cache = _cache_bytes(plan.model, backend.dtype, context)
-    total, available = weights + (cache or 0), available_memory(backend)
+    total, available = weights + (cache or 0), device.memory_for(backend.name)
     figures = {
         "context": context,
         "context_limit": limit,

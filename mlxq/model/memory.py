@@ -25,21 +25,17 @@ def value_bytes(value: Value, backend: Backend) -> int:
     return int(total)
 
 
-def available_memory(backend: Backend) -> int:
-    return _working_set(backend) or device.host_memory()
-
-
 def require_room(folder: Path | str, values: Iterable[Value], backend: Backend) -> int:
     """The bytes that the weights need, if this machine has them."""
     needed = sum(value_bytes(value, backend) for value in values)
-    available = available_memory(backend)
+    available = device.memory_for(backend.name)
     if needed < available:
         return needed
     remedy = (
         "Use a smaller model, or one with fewer bits, or split it across more machines with "
         "`mlx.launch --hostfile FILE -- mlxq ...` (see docs/distributed.md)."
     )
-    if _working_set(backend):
+    if device.working_set_for(backend.name):
         limit = "that macOS lets the GPU use"
         remedy += (
             " If this Mac has RAM to spare, raise the limit: "
@@ -51,10 +47,6 @@ def require_room(folder: Path | str, values: Iterable[Value], backend: Backend) 
         f"{folder} needs {size_text(needed)} for its weights, more than the {size_text(available)} "
         f"{limit}. {remedy}"
     )
-
-
-def _working_set(backend: Backend) -> int | None:
-    return device.gpu_working_set() if backend.name != "cpu" else None
 
 
 def size_text(count: int) -> str:

@@ -52,8 +52,7 @@ class MemoryGuard:
 
     def __init__(self, model: nn.Module, prompt: int, options: Options) -> None:
         self._info, self._prompt, self._quantizes = info_of(model), prompt, bool(options.kv_bits)
-        working_set = device.gpu_working_set() if self._info.backend != "cpu" else None
-        self._available = working_set or device.host_memory()
+        self._available = device.memory_for(self._info.backend)
         self._in_use, self._capacity = mx.get_active_memory(), 0
 
     def check(self, caches: list[Any]) -> None:
