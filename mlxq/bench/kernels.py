@@ -19,6 +19,7 @@ from mlxq.errors import BackendError
 from mlxq.runtime.memory import generation_limits
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
+from mlxq.schemes.mlx_modes import Mode
 
 BUILTIN = "mx.quantized_matmul"
 
@@ -94,4 +95,4 @@ def _builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct:
     assert isinstance(weight.encoding, Affine)
     factors = {name: weight.arrays[name].astype(dtype) for name in ("scales", "biases")}
     typed = replace(weight, arrays=weight.arrays | factors)
-    return QuantizedProduct(typed, "affine", weight.encoding.bits, weight.encoding.group)
+    return QuantizedProduct(typed, Mode(weight.encoding.group, weight.encoding.bits))

@@ -54,8 +54,8 @@ def convert(
         raise click.UsageError("--group-size needs --requantize.")
 
     from mlxq.conversion.convert import convert
-    from mlxq.conversion.moving import Mode
     from mlxq.conversion.text import as_text
+    from mlxq.schemes.mlx_modes import Mode
 
     mode = Mode(group_size or 64, requantize) if requantize else None
     folder = Path(os.path.expanduser(output))

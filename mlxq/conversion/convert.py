@@ -14,7 +14,6 @@ from mlxq.checkpoint.hub import locate
 from mlxq.checkpoint.tokenizer import tokenizer_of
 from mlxq.conversion.entries import Entry, Fate
 from mlxq.conversion.floats import Error
-from mlxq.conversion.moving import Mode
 from mlxq.conversion.planning import Request, WatchfulReader, plan_conversion
 from mlxq.conversion.rehearsal import Rejected
 from mlxq.conversion.support import write_support_files
@@ -22,6 +21,7 @@ from mlxq.errors import FETCH_AGAIN, CheckpointError, OutputError, UnsupportedEr
 from mlxq.formats.registry import read_contents
 from mlxq.model.multimodal import open_for_loading
 from mlxq.model.plan import checkpoint_dtype, make_plan
+from mlxq.schemes.mlx_modes import Mode
 from mlxq.writers.output import require_replaceable, require_space, staged_folder
 from mlxq.writers.shards import ShardWriter
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from mlxq.arrays import HostArray, host_view
 from mlxq.conversion.floats import Arrays, Error, float_rows, requantized
-from mlxq.conversion.moving import Mode, moved
+from mlxq.conversion.moving import moved
 from mlxq.model.placement import Placement, Run
 from mlxq.model.reading import read_run, stripes
 from mlxq.model.tracing import Value
 from mlxq.schemes.base import SHIFT
+from mlxq.schemes.mlx_modes import Mode
 
 Spec = tuple[tuple[int, ...], np.dtype[np.generic]]
 _STRIPE_WEIGHTS = 1 << 21

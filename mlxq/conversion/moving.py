@@ -1,6 +1,6 @@
 """Moving codes into one of MLX's modes. Weights stay on their grid, whose scales may be rounded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ml_dtypes
 import mlx.core as mx
@@ -12,11 +12,12 @@ from mlxq.conversion.floats import Arrays, Error
 from mlxq.formats.base import Source
 from mlxq.model.placement import Placement
 from mlxq.model.reading import read_run, stripes
-from mlxq.schemes import bitstream, planes
+from mlxq.schemes import bitstream, mlx_modes, planes
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import FACTOR, ORDER, SHIFT, Layout, Matrix
 from mlxq.schemes.codebook import E2M1, Codebook
 from mlxq.schemes.dense import Dense
+from mlxq.schemes.mlx_modes import FLOAT_MODES, Mode
 from mlxq.schemes.scaling import LEAST_GROUP, Scaling
 from mlxq.schemes.small_float import SmallFloat
 from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
@@ -24,22 +25,7 @@ from mlxq.schemes.super_blocks import SUPER_BLOCK, SuperBlocks
 GROUPS = (128, 64, 32)
 _MOST_DRIFT = 2**-8
 _MIXED = "parts or experts of different kinds"
-
-
-@dataclass(frozen=True)
-class Mode:
-    """With the names of `mx.quantize`'s arguments."""
-
-    group_size: int
-    bits: int
-    mode: str = "affine"
-
-    def __str__(self) -> str:
-        is_affine = self.mode == "affine"
-        return f"{self.bits} bits, groups of {self.group_size}" if is_affine else self.mode
-
-
-MXFP4, MXFP8, NVFP4 = Mode(32, 4, "mxfp4"), Mode(32, 8, "mxfp8"), Mode(16, 4, "nvfp4")
+MXFP4, MXFP8, NVFP4 = (FLOAT_MODES[e] for e in (mlx_modes.MXFP4, mlx_modes.MXFP8, mlx_modes.NVFP4))
 
 
 class Misfit(Exception):

@@ -16,7 +16,7 @@ from mlxq.checkpoint.folder import text_config
 from mlxq.conversion.config import stock_config, with_quantization, with_settings
 from mlxq.conversion.differences import differences
 from mlxq.conversion.entries import Entry, Fate, Spec
-from mlxq.conversion.moving import GROUPS, Misfit, Mode, fitting_mode, is_quantized
+from mlxq.conversion.moving import GROUPS, Misfit, fitting_mode, is_quantized
 from mlxq.conversion.parameters import UNREAD, Parameters, is_idle, parameters_of, shifts_inputs
 from mlxq.conversion.rehearsal import Rejected, built, rehearse
 from mlxq.errors import UnsupportedError, some
@@ -26,6 +26,7 @@ from mlxq.model.config import Config, context_length
 from mlxq.model.placement import Placement
 from mlxq.model.plan import Plan, Reader
 from mlxq.model.tracing import Value
+from mlxq.schemes.mlx_modes import Mode
 
 _BIAS_SWITCHES = ("attention_bias", "mlp_bias")
 

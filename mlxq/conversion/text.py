@@ -1,7 +1,7 @@
 """A conversion's report in words."""
 
 from mlxq.conversion.convert import Report
-from mlxq.conversion.moving import Mode
+from mlxq.schemes.mlx_modes import Mode
 
 # About what quantizing to 8 bits costs.
 _LARGE = 5e-3

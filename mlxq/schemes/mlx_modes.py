@@ -1,6 +1,6 @@
-"""The encodings whose codes and scales are laid out as in one of MLX's float modes."""
+"""MLX's modes of quantization, and the encodings that are laid out as its float ones are."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from mlxq.schemes.base import Encoding
 from mlxq.schemes.codebook import E2M1, Codebook
@@ -8,22 +8,25 @@ from mlxq.schemes.scaling import ScaleKind, Scaling
 from mlxq.schemes.small_float import SmallFloat
 
 
-class Mode(NamedTuple):
-    name: str
+@dataclass(frozen=True)
+class Mode:
+    """With the names of `mx.quantize`'s arguments."""
+
+    group_size: int
     bits: int
-    group: int
+    mode: str = "affine"
+
+    def __str__(self) -> str:
+        is_affine = self.mode == "affine"
+        return f"{self.bits} bits, groups of {self.group_size}" if is_affine else self.mode
 
 
 MXFP4 = Codebook("e2m1", E2M1, Scaling(32, ScaleKind.E8M0))
 NVFP4 = Codebook("e2m1", E2M1, Scaling(16, ScaleKind.E4M3))
 MXFP8 = SmallFloat(Scaling(32, ScaleKind.E8M0))
-_MODES: dict[Encoding, Mode] = {
-    MXFP4: Mode("mxfp4", 4, 32),
-    NVFP4: Mode("nvfp4", 4, 16),
-    MXFP8: Mode("mxfp8", 8, 32),
+# MLX has no place for outer scales, which a weight in one of these encodings may have too.
+FLOAT_MODES: dict[Encoding, Mode] = {
+    MXFP4: Mode(32, 4, "mxfp4"),
+    NVFP4: Mode(16, 4, "nvfp4"),
+    MXFP8: Mode(32, 8, "mxfp8"),
 }
-
-
-def float_mode(encoding: Encoding) -> Mode | None:
-    """MLX has no place for outer scales, which a weight in such an encoding may have too."""
-    return _MODES.get(encoding)

@@ -1,6 +1,6 @@
 """MLX's own products, which Apple tunes for each chip, for the layers that they compute exactly."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import mlx.core as mx
@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxq.backends.base import Product
 from mlxq.schemes.affine import Affine
 from mlxq.schemes.base import Weight
-from mlxq.schemes.mlx_modes import float_mode
+from mlxq.schemes.mlx_modes import FLOAT_MODES, Mode
 from mlxq.schemes.scaling import OUTER
 
 
@@ -33,9 +33,9 @@ class DenseProduct(Product):
 
 
 class QuantizedProduct(Product):
-    def __init__(self, weight: Weight, mode: str, bits: int, group: int) -> None:
+    def __init__(self, weight: Weight, mode: Mode) -> None:
         super().__init__(weight)
-        self._options: dict[str, Any] = {"mode": mode, "bits": bits, "group_size": group}
+        self._options = asdict(mode)
         names = [name for name in ("codes", "scales", "biases") if name in weight.arrays]
         self._arrays: list[Any] = [weight.arrays[name] for name in names]
         self._stacks: list[Any] = [
@@ -81,8 +81,8 @@ def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     encoding = weight.encoding
     if weight.stored_rows != weight.rows:
         return None
-    if mode := float_mode(encoding):
-        return None if OUTER in weight.arrays else QuantizedProduct(weight, *mode)
+    if mode := FLOAT_MODES.get(encoding):
+        return None if OUTER in weight.arrays else QuantizedProduct(weight, mode)
     if not (
         isinstance(encoding, Affine)
         and encoding.group in (32, 64, 128)
@@ -101,4 +101,4 @@ def exact_builtin(weight: Weight, dtype: mx.Dtype) -> QuantizedProduct | None:
     narrow |= {name: arrays[name].astype(dtype) for name in narrow if name in arrays}  # no copy
     encoding = replace(encoding, zero=0)
     converted = replace(weight, encoding=encoding, arrays={"codes": arrays["codes"], **narrow})
-    return QuantizedProduct(converted, "affine", encoding.bits, encoding.group)
+    return QuantizedProduct(converted, Mode(encoding.group, encoding.bits))
