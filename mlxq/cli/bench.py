@@ -9,7 +9,7 @@ import click
 from click.core import ParameterSource
 
 from mlxq.cli.command import Command
-from mlxq.cli.options import backend_options
+from mlxq.cli.options import backend_options, json_option
 from mlxq.cli.terminal import write_note, write_result
 
 # The options that each mode reads.
@@ -60,7 +60,7 @@ _TUNING_SECONDS = 0.15
     help="With --tune: run bfloat16 models in float16 if that is faster. Some will overflow.",
 )
 @backend_options
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def bench(as_json: bool, **options: Any) -> None:
     """Measure a model or the kernels on this machine, or tune Metal for it."""
     mode = _mode(options)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from mlxq.cli.command import Command
-from mlxq.cli.options import model_options
+from mlxq.cli.options import json_option, model_options
 from mlxq.cli.terminal import write_result
 
 
@@ -35,7 +35,7 @@ from mlxq.cli.terminal import write_result
     help="With --requantize: weights to a scale.  [default: 64]",
 )
 @click.option("--force", is_flag=True, help="Replace the model that is in the output folder.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def convert(
     model: str,
     revision: str | None,

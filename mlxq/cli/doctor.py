@@ -6,6 +6,7 @@ import sys
 import click
 
 from mlxq.cli.command import Command
+from mlxq.cli.options import json_option
 from mlxq.cli.terminal import write_note, write_result
 from mlxq.errors import BackendError
 
@@ -24,7 +25,7 @@ from mlxq.errors import BackendError
     multiple=True,
     help="Check only the kernels whose names start with this. Repeatable.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def doctor(backend: str, kernels: tuple[str, ...], as_json: bool) -> None:
     """Check every kernel on this machine, and print a block for a bug report."""
     from mlxq.inspection.doctor import as_text, examine

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from mlxq.cli.command import Command
-from mlxq.cli.options import backend_options
+from mlxq.cli.options import backend_options, json_option
 from mlxq.cli.terminal import write_result
 
 
@@ -50,7 +50,7 @@ from mlxq.cli.terminal import write_result
     type=click.Path(path_type=Path),
     help="Draw quality against size in this .png, .svg or .pdf file.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def evaluate(
     models: tuple[str, ...],
     revisions: tuple[str, ...],

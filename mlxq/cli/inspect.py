@@ -7,6 +7,7 @@ import sys
 import click
 
 from mlxq.cli.command import Command
+from mlxq.cli.options import json_option
 from mlxq.cli.terminal import printable, write_result
 
 
@@ -19,7 +20,7 @@ from mlxq.cli.terminal import printable, write_result
     type=click.IntRange(min=1),
     help="The tokens to count memory for.  [default: 4096, or the model's limit if that is less]",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def inspect(
     path: str | None, model: str | None, revision: str | None, context: int | None, as_json: bool
 ) -> None:

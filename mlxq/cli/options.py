@@ -22,6 +22,10 @@ model_options = _all(
     click.option("--revision", help="A branch, tag or commit of a hub model."),
 )
 
+json_option = _all(
+    click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+)
+
 backend_options = _all(
     click.option(
         "--dtype",

@@ -50,8 +50,8 @@ def write_support_files(
         (folder / "chat_template.jinja").write_text(template.as_jinja(), encoding="utf-8")
 
     try:
-        if source is not None and _encodes_alike(_stock(folder, config), tokenizer):
-            return _differences(_stock(folder, config), tokenizer)
+        if source is not None and _encodes_alike(stock := _stock(folder, config), tokenizer):
+            return _differences(stock, tokenizer)
     except Rejected:
         pass
     _remove(folder, *_TOKENIZER_FILES)

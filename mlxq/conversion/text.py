@@ -1,6 +1,7 @@
 """A conversion's report in words."""
 
 from mlxq.conversion.convert import Report
+from mlxq.model.memory import size_text
 from mlxq.schemes.mlx_modes import Mode
 
 # About what quantizing to 8 bits costs.
@@ -14,8 +15,7 @@ _CAUSES = {
 
 
 def as_text(report: Report) -> str:
-    size = report["weight_bytes"]
-    amount = f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    amount = size_text(report["weight_bytes"])
     lines = [f"Wrote {report['output']}: {amount}, with floats in {report['dtype']}."]
     for part in report["parameters"]:
         modes = "; ".join(

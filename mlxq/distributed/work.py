@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 import numpy as np
 
-from mlxq.arrays import host_view
+from mlxq.arrays import host_view, type_name
 from mlxq.errors import UnsupportedError
 
 # What a model may ask of a cache on another rank. It needs no answer before the layers run.
@@ -76,7 +76,7 @@ class Work:
         )
         parts = (self.caches, tuple(self.changes), calls, self.wanted, tuple(self.results.items()))
         tree = _encoded(parts, arrays)
-        layouts = [(key, str(a.dtype).rpartition(".")[2], a.shape) for key, a in arrays.items()]
+        layouts = [(key, type_name(a.dtype), a.shape) for key, a in arrays.items()]
         header = json.dumps([tree, layouts]).encode()
         flat = [mx.contiguous(array.reshape(-1)) for array in arrays.values()]
         mx.eval(flat)

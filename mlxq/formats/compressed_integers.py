@@ -12,7 +12,7 @@ Where b does not divide 32, version 0.13 and earlier leave the top of each word 
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class _Layer:
     def _zeros(self, zeros: Tensor, start: int, stop: int) -> HostArray:
         scales, rows = self.scales, self.shape[-2]
         if zeros.dtype == "I8":
-            signed = Grid(zeros, scales.matrix_rows, scales.block, scales.groups).read(start, stop)
+            signed = replace(scales, tensor=zeros).read(start, stop)
             return signed.view(np.uint8) + np.uint8(2 ** (self.packing.bits - 1))
         parts, words = [np.empty((0, scales.groups), np.uint8)], zeros.shape[-2]
         for matrix in range(start // rows, -(-stop // rows) if stop > start else 0):
